@@ -1,0 +1,1 @@
+"""Tensors: the model, its KV storage and the sampler. It runs a planned step."""

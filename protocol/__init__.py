@@ -1,0 +1,1 @@
+"""What processes agree on: messages, settings, block hashes and the cost model."""

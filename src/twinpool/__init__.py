@@ -1,0 +1,1 @@
+"""Twinpool: disaggregated LLM serving."""

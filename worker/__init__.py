@@ -1,0 +1,1 @@
+"""What both roles share: memory, sequences, the step loop and the links."""
