@@ -1,0 +1,42 @@
+"""The operations that the engine needs besides matrix products, in PyTorch or in Triton."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from twinpool.kernels.activation import silu_mul_twin
+from twinpool.kernels.attention_twin import TorchAttention
+from twinpool.kernels.batch import Attention
+from twinpool.kernels.norm import add_rms_norm_twin, rms_norm_twin
+from twinpool.kernels.rope import rope_write_kv_twin
+from twinpool.kernels.sampling import SamplerTables, sample_twin
+
+__all__ = ["Attention", "Backend", "torch_backend"]
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    """(x, weight, eps)"""
+    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    """(x, residual, weight, eps): adds x to the residual in place, and returns its norm."""
+    silu_mul: Callable[[Tensor], Tensor]
+    """(gate_up)"""
+    rope_write_kv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, int], Tensor]
+    """(qkv, cos_sin, rows, positions, table, kv, layer): returns q, a view of qkv."""
+    attention: Callable[[Tensor, Tensor, int, int], Attention]
+    """(kv, table, heads, max_rows)"""
+    sample: Callable[[Tensor, Tensor, Tensor, SamplerTables], Tensor]
+    """(logits, rows, positions, tables): may overwrite the logits."""
+
+
+def torch_backend() -> Backend:
+    return Backend(
+        rms_norm=rms_norm_twin,
+        add_rms_norm=add_rms_norm_twin,
+        silu_mul=silu_mul_twin,
+        rope_write_kv=rope_write_kv_twin,
+        attention=TorchAttention,
+        sample=sample_twin,
+    )

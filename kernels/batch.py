@@ -1,0 +1,44 @@
+"""What attention needs to know about one step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+Attend = Callable[[Tensor, int], Tensor]
+"""Maps (q[T, H, D], layer) to [T, H * D]. The next call overwrites the result."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """A step's tokens, unpadded: one per decode row, then each prefill chunk's in order.
+
+    A prefix group is a number of leading full blocks and the table rows that hold equal contents
+    there. Groups are disjoint, and may name rows that do not decode in this step.
+    """
+
+    rows: np.ndarray
+    positions: np.ndarray
+    decode_count: int
+    chunk_sizes: Sequence[int] = ()
+    prefix_groups: Sequence[tuple[int, Sequence[int]]] = ()
+
+
+class Attention(Protocol):
+    """Causal attention over `kv[block, kv_head, layer, k|v, token, dim]`.
+
+    `tokens` is the step's padded size. Without `mixed`, a step has no prefill chunks.
+    """
+
+    shares_prefixes: bool
+
+    def plan_size(self, tokens: int, mixed: bool) -> int:
+        """The plan's length in int32 words, which never falls as `tokens` rises."""
+
+    def write_plan(self, batch: Batch, tokens: int, mixed: bool, out: np.ndarray) -> None:
+        """Divide the step's work, on the host."""
+
+    def bind(self, plan: Tensor, rows: Tensor, positions: Tensor, mixed: bool) -> Attend:
+        """Attention for every layer of the step. Padding tokens come out as zeros."""
