@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from twinpool.kernels.activation import silu_mul_twin
+from twinpool.kernels.activation import silu_mul, silu_mul_twin
+from twinpool.kernels.attention import TritonAttention
 from twinpool.kernels.attention_twin import TorchAttention
 from twinpool.kernels.batch import Attention
-from twinpool.kernels.norm import add_rms_norm_twin, rms_norm_twin
-from twinpool.kernels.rope import rope_write_kv_twin
+from twinpool.kernels.norm import add_rms_norm, add_rms_norm_twin, rms_norm, rms_norm_twin
+from twinpool.kernels.rope import rope_write_kv, rope_write_kv_twin
 from twinpool.kernels.sampling import SamplerTables, sample_twin
+from twinpool.kernels.sampling_kernel import sample
 
-__all__ = ["Attention", "Backend", "torch_backend"]
+__all__ = ["Attention", "Backend", "torch_backend", "triton_backend"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,4 +41,16 @@ def torch_backend() -> Backend:
         rope_write_kv=rope_write_kv_twin,
         attention=TorchAttention,
         sample=sample_twin,
+    )
+
+
+def triton_backend() -> Backend:
+    """Nothing here waits for the device, so all of it can be captured in a CUDA graph."""
+    return Backend(
+        rms_norm=rms_norm,
+        add_rms_norm=add_rms_norm,
+        silu_mul=silu_mul,
+        rope_write_kv=rope_write_kv,
+        attention=TritonAttention,
+        sample=sample,
     )

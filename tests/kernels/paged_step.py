@@ -1,0 +1,89 @@
+"""A step over a pool in which everything that attention must not read is NaN."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tests.kernels.support import DEVICE, int32, randn
+from twinpool.kernels.batch import Batch
+
+LAYERS, LAYER = 2, 1
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+    block_size: int
+
+
+class PagedStep:
+    """`decodes` are context lengths, `chunks` are (cached, new) lengths, and `groups` are
+    (blocks, sequences). Sequences count from the first decode on."""
+
+    def __init__(self, shape, dtype, decodes=(), chunks=(), groups=(), padding=3):
+        self.shape = shape
+        spans = [(length - 1, length) for length in decodes] + [(a, a + b) for a, b in chunks]
+        self.contexts = [randn(end, shape.kv_heads, 2, shape.dim, dtype=dtype) for _, end in spans]
+        for blocks, (first, *others) in groups:
+            shared = blocks * shape.block_size
+            for other in others:
+                self.contexts[other][:shared] = self.contexts[first][:shared]
+        self.max_rows = len(spans)
+        self.row_of = torch.randperm(self.max_rows).tolist()
+        self._fill_pool(dtype)
+
+        self.tokens = [(i, position) for i, span in enumerate(spans) for position in range(*span)]
+        rows = [self.row_of[i] for i, _ in self.tokens]
+        positions = [position for _, position in self.tokens]
+        self.batch = Batch(
+            np.array(rows, np.int32),
+            np.array(positions, np.int32),
+            len(decodes),
+            [new for _, new in chunks],
+            [(blocks, [self.row_of[i] for i in members]) for blocks, members in groups],
+        )
+        self.rows = int32(rows + [self.max_rows] * padding)
+        self.positions = int32(positions + [0] * padding)
+        qkv = randn(len(self.rows), shape.heads + 2 * shape.kv_heads, shape.dim, dtype=dtype)
+        self.q = qkv.mul_(2)[:, : shape.heads]
+
+    def _fill_pool(self, dtype):
+        _, kv_heads, dim, block_size = self.shape
+        pieces = [context.split(block_size) for context in self.contexts]
+        free = torch.randperm(sum(map(len, pieces)) + 1).tolist()
+        size = (len(free), kv_heads, LAYERS, 2, block_size, dim)
+        self.kv = torch.full(size, torch.nan, dtype=dtype, device=DEVICE)
+        table = np.full((self.max_rows + 1, max(map(len, pieces))), free.pop())
+        for row, blocks in zip(self.row_of, pieces, strict=True):
+            for i, block in enumerate(blocks):
+                table[row, i] = free.pop()
+                self.kv[table[row, i], :, LAYER, :, : len(block)] = block.permute(1, 2, 0, 3)
+        self.table = int32(table)
+
+    def attention(self, factory, **options):
+        return factory(self.kv, self.table, self.shape.heads, self.max_rows, **options)
+
+    def plan(self, attention, mixed):
+        stale = np.full(attention.plan_size(len(self.rows), mixed), 1 << 30, np.int32)
+        attention.write_plan(self.batch, len(self.rows), mixed, stale)
+        return int32(stale)
+
+    def run(self, attention, mixed=None):
+        mixed = bool(self.batch.chunk_sizes) if mixed is None else mixed
+        attend = attention.bind(self.plan(attention, mixed), self.rows, self.positions, mixed)
+        return attend(self.q, LAYER)
+
+    def reference(self):
+        """Float64, from the contexts as they were before paging."""
+        heads, kv_heads, dim, _ = self.shape
+        out = torch.zeros(self.q.shape, dtype=torch.float64, device=DEVICE)
+        for i, context in enumerate(self.contexts):
+            own = [token for token, (sequence, _) in enumerate(self.tokens) if sequence == i]
+            k, v = context.double().repeat_interleave(heads // kv_heads, dim=1).unbind(2)
+            scores = torch.einsum("thd,phd->htp", self.q[own].double(), k) / dim**0.5
+            future = torch.arange(len(k), device=DEVICE) > self.positions[own, None]
+            weights = scores.masked_fill_(future, -torch.inf).softmax(-1)
+            out[own] = torch.einsum("htp,phd->thd", weights, v)
+        return out.flatten(1)

@@ -1,0 +1,53 @@
+"""The compiler's report on each kernel, for GPUs that need not be present."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from twinpool.kernels.tuning import TUNINGS
+
+# Of one multiprocessor. The driver keeps 1 KiB of it for each resident program.
+SHARED_BYTES = {80: 164 << 10, 90: 228 << 10}
+LLAMA_8B = (32, 8, 128, 64)
+
+
+def compile_all(arch, dtype, shape):
+    script = Path(__file__).with_name("compile_kernels.py")
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, script, *map(str, (arch, dtype, *shape))]
+    report = subprocess.check_output(command, env=env, text=True)
+    return [json.loads(line) for line in report.splitlines()]
+
+
+@pytest.mark.parametrize("arch", TUNINGS)
+def test_llama_8b_compiles_once_to_the_intended_code(arch):
+    kernels, tuning = compile_all(arch, "bfloat16", LLAMA_8B), TUNINGS[arch]
+    variants = Counter(kernel["name"] for kernel in kernels)
+    assert len(variants) == 8
+    assert {name: n for name, n in variants.items() if n > 1} == {
+        "_norm_kernel": 2,
+        "prefill_kernel": 2,
+    }
+    for kernel in kernels:
+        assert kernel["wide_loads"], kernel
+        assert kernel["early"] == kernel["waits"] == (arch == 90), kernel
+        assert kernel["stack_bytes"] <= 256, kernel
+
+    attention = [kernel for kernel in kernels if not kernel["name"].startswith("_")]
+    launch_order = (tuning.decode, tuning.short_prefill, tuning.prefix, tuning.long_prefill)
+    for kernel, tiles in zip(attention, launch_order, strict=True):
+        assert tiles.per_sm * (kernel["shared_bytes"] + 1024) <= SHARED_BYTES[arch], kernel
+        assert tiles.per_sm * kernel["warps"] * 32 * kernel["registers"] <= 2**16, kernel
+        assert kernel["tma"] == tiles.tma, kernel
+        assert kernel["wgmma"] == (arch == 90 and tiles.rows >= 64), kernel
+
+
+def test_widest_float32_head_fits_and_avoids_tf32():
+    for kernel in compile_all(80, "float32", (7, 1, 256, 16)):
+        assert kernel["shared_bytes"] + 1024 <= SHARED_BYTES[80], kernel
+        assert not kernel["tf32"], kernel

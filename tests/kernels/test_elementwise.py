@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from tests.kernels.support import DEVICE, DTYPES, TRITON, TWIN, assert_close, int32, randn
+
+
+def norm_reference(x, weight, eps):
+    x = x.double()
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight.double()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [24, 577, 4096])
+def test_norm_of_strided_rows(dtype, width):
+    x, weight = randn(5, width + 16, dtype=dtype)[:, :width], randn(width, dtype=dtype)
+    x[0] *= 1e-3  # Here eps matters.
+    x[1] *= 500  # Here float16 squares overflow.
+    twin = TWIN.rms_norm(x, weight, 1e-5)
+    assert_close(twin, norm_reference(x, weight, 1e-5))
+    assert_close(TRITON.rms_norm(x, weight, 1e-5), twin)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [577, 4096])
+def test_add_norm_updates_the_residual_in_place(dtype, width):
+    x, residual = randn(2, 3, width, dtype=dtype)
+    weight, total, twin_residual = randn(width, dtype=dtype), x + residual, residual.clone()
+    twin = TWIN.add_rms_norm(x, twin_residual, weight, 1e-6)
+    assert_close(twin, norm_reference(total, weight, 1e-6))
+    assert_close(TRITON.add_rms_norm(x, residual, weight, 1e-6), twin)
+    assert torch.equal(twin_residual, total)
+    assert torch.equal(residual, total)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [7, 2049])
+def test_silu_mul(dtype, width):
+    gate_up = randn(3, 2 * width, dtype=dtype) * 4
+    gate_up[0, :2] = torch.tensor([-200, 200])
+    gate, up = gate_up.double().chunk(2, dim=1)
+    twin = TWIN.silu_mul(gate_up)
+    assert_close(twin, gate * gate.sigmoid() * up)
+    assert_close(TRITON.silu_mul(gate_up), twin)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "block_size"), [(9, 3, 16, 16), (14, 2, 80, 32), (32, 8, 128, 64)]
+)
+def test_rope_rotates_and_writes_only_its_slots(dtype, heads, kv_heads, dim, block_size):
+    rows, positions = (
+        [2, 0, 1, 1, 1],
+        [0, 3 * block_size - 1, *range(block_size - 1, block_size + 2)],
+    )
+    table = int32(torch.randperm(9).view(3, 3))
+    angles = randn(3 * block_size, dim // 2) * 3
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+    qkv = randn(len(rows), (heads + 2 * kv_heads) * dim, dtype=dtype)
+    empty = torch.full((9, kv_heads, 3, 2, block_size, dim), torch.nan, dtype=dtype, device=DEVICE)
+
+    vectors = qkv.double().view(len(rows), -1, dim)
+    turn = torch.exp(1j * angles.double()[positions, None])
+    turned = torch.complex(*vectors.chunk(2, dim=-1)) * turn
+    q, k, _ = torch.cat([turned.real, turned.imag], dim=-1).split([heads, kv_heads, kv_heads], 1)
+    expected = empty.double()
+    for token, (row, position) in enumerate(zip(rows, positions, strict=True)):
+        page = expected[int(table[row, position // block_size]), :, 1]
+        page[:, 0, position % block_size] = k[token]
+        page[:, 1, position % block_size] = vectors[token, -kv_heads:]
+
+    twin_kv, kv = empty.clone(), empty.clone()
+    where = (cos_sin, int32(rows), int32(positions), table)
+    twin_q = TWIN.rope_write_kv(qkv.clone(), *where, twin_kv, 1)
+    assert_close(twin_q, q)
+    assert_close(twin_kv, expected, equal_nan=True)
+    assert_close(TRITON.rope_write_kv(qkv, *where, kv, 1), twin_q)
+    assert_close(kv, twin_kv, equal_nan=True)
