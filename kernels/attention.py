@@ -19,12 +19,7 @@ from twinpool.kernels.batch import Attend, Batch
 from twinpool.kernels.decode_attention import SEGMENT_WORDS, decode_kernel, plan_decode
 from twinpool.kernels.launch import Gpu, gpu_of, launch_options
 from twinpool.kernels.prefill_attention import PREFILL_WORDS, plan_prefill, prefill_kernel
-from twinpool.kernels.prefix_attention import (
-    PREFIX_WORDS,
-    find_sharing,
-    plan_prefixes,
-    prefix_kernel,
-)
+from twinpool.kernels.prefix_attention import PREFIX_WORDS, PrefixPlanner, Sharing, prefix_kernel
 from twinpool.kernels.tuning import Tiles
 
 Words = TypeVar("Words", np.ndarray, Tensor)
@@ -32,7 +27,8 @@ Words = TypeVar("Words", np.ndarray, Tensor)
 # Prefill programs beyond the full tiles', for the ragged tiles of a step with several chunks.
 SPARE_TILES = 4
 # Floats that a thread loads at once while merging. More would spill registers.
-MERGE_FLOATS = 64
+DECODE_MERGE_FLOATS = 128
+PREFILL_MERGE_FLOATS = 32
 
 
 @dataclass(slots=True)
@@ -76,6 +72,14 @@ class TritonAttention:
         )
         if self._long.tma and self._descriptor(self._long) is None:
             self._long = self._short
+        self._prefix_planner = PrefixPlanner(
+            table_rows=len(table),
+            block_size=block_size,
+            tile_tokens=self._tile_tokens(self._prefix),
+            keys=max(self._prefix.keys, self._decode.keys),
+            programs=self._programs(self._prefix),
+            min_saved_positions=tuning.min_shared_bytes // (2 * kv_heads * dim * kv.element_size()),
+        )
 
         # Prefill has merged its pieces before the other two kernels start, so they share slots.
         decode_slots = 2 * max_rows + self._programs(self._decode)
@@ -127,7 +131,7 @@ class TritonAttention:
                     self._arrivals,
                     out,
                     descriptor,
-                    MERGE_ROWS=min(tiles.rows, self._merge_vectors(tiles) // 2),
+                    MERGE_ROWS=min(tiles.rows, self._vectors(tiles, PREFILL_MERGE_FLOATS) // 2),
                     **self._options(tiles),
                 )
             if self._may_share(tokens):
@@ -138,7 +142,7 @@ class TritonAttention:
                     parts.members,
                     **self._options(self._prefix),
                 )
-            at_once = self._merge_vectors(self._decode) // layout.padded_group
+            at_once = self._vectors(self._decode, DECODE_MERGE_FLOATS) // layout.padded_group
             decode_kernel[layout.kv_heads, self._programs(self._decode)](
                 *common,
                 parts.segments,
@@ -152,36 +156,23 @@ class TritonAttention:
         return attend
 
     def _plan_decode(self, batch: Batch, tokens: int, plan: Plan[np.ndarray]) -> None:
-        count, layout = batch.decode_count, self._layout
-        lengths, pieces = np.zeros((2, count), np.int64)
-        members = lengths[:0]
-        if len(batch.prefix_groups) and self._may_share(tokens):
-            keys = max(self._decode.keys, self._prefix.keys)
-            sharing = find_sharing(batch, len(self._table), layout.block_size, keys)
-            position_bytes = 2 * layout.kv_heads * layout.dim * self._kv.element_size()
-            if sharing.saved_positions * position_bytes > self._gpu.tuning.min_shared_bytes:
-                plan.prefix_count[0], group_pieces = plan_prefixes(
-                    sharing,
-                    batch.rows,
-                    self._tile_tokens(self._prefix),
-                    self._prefix.keys,
-                    self._programs(self._prefix),
-                    plan.prefix_items,
-                )
-                members = sharing.tokens
-                lengths[members] = sharing.lengths.repeat(sharing.sizes)
-                pieces[members] = group_pieces.repeat(sharing.sizes)
+        count = batch.decode_count
+        grouped = len(batch.prefix_groups) and self._may_share(tokens)
+        sharing = self._prefix_planner.plan(batch) if grouped else Sharing.none(count)
         first_slots = plan_decode(
             batch.rows[:count],
             batch.positions[:count].astype(np.int64),
-            lengths,
-            pieces,
+            sharing.lengths,
+            sharing.pieces,
             self._decode.keys,
             self._programs(self._decode),
             plan.segments,
         )
-        plan.members[: len(members), 0] = members
-        plan.members[: len(members), 1] = first_slots[members]
+        if len(sharing.items):
+            plan.prefix_count[0] = len(sharing.items)
+            plan.prefix_items[: len(sharing.items)] = sharing.items
+            plan.members[: len(sharing.members), 0] = sharing.members
+            plan.members[: len(sharing.members), 1] = first_slots[sharing.members]
 
     def _plan_shapes(self, tokens: int, mixed: bool) -> list[tuple[int, int]]:
         """The most records in each part of a plan, and their size."""
@@ -222,8 +213,8 @@ class TritonAttention:
     def _tile_tokens(self, tiles: Tiles) -> int:
         return tiles.rows // self._layout.group
 
-    def _merge_vectors(self, tiles: Tiles) -> int:
-        return MERGE_FLOATS * 32 * tiles.warps // self._layout.padded_dim
+    def _vectors(self, tiles: Tiles, floats_per_thread: int) -> int:
+        return floats_per_thread * 32 * tiles.warps // self._layout.padded_dim
 
     def _descriptor(self, tiles: Tiles) -> TensorDescriptor | None:
         """The pool as a matrix of vectors, if TMA can fetch these tiles from it."""

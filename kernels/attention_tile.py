@@ -50,6 +50,7 @@ def key_vector(
     blocks_ptr: tl.tensor, position: tl.tensor, layer: tl.tensor, L: tl.constexpr
 ) -> tl.tensor:
     """Where a key is in the pool, counted in vectors. Its value is `block_size` further on."""
+    position = tl.cast(position, tl.uint32)  # Dividing by a power of two is then a bare shift.
     block = tl.load(blocks_ptr + position // L.block_size).to(tl.int64)
     page = (block * L.kv_heads + tl.program_id(0)) * L.layers + layer
     return page * (2 * L.block_size) + position % L.block_size

@@ -41,7 +41,7 @@ def plan_decode(
 
     Segment p begins program p's span. Segment `programs + t` begins token t's context, for the
     program that runs on into it. A token's shared prefix is left to the prefix kernel, whose
-    pieces take the token's first slots.
+    pieces take the token's first slots. The fields are named where the kernel loads them.
     """
     count = len(rows)
     tiles = (positions - shared_lengths) // keys + 1

@@ -1,4 +1,4 @@
-"""Causal attention for prefill chunks. The twin is in `attention_twin`, the launcher in `attention`.
+"""Causal attention for chunks. The twin is in `attention_twin`, the launcher in `attention`.
 
 A work item is a tile of one chunk's tokens. The longest contexts start first, and only the keys
 on the diagonal are masked. When a few tiles with long contexts would leave the GPU idle, as a
@@ -100,12 +100,10 @@ def prefill_kernel(
         blocks_ptr = table_ptr + tl.load(fields_ptr + 2) * L.stride_table
         position = tl.load(fields_ptr + 3)
         begin, end = tl.load(fields_ptr + 4), tl.load(fields_ptr + 5)
-        first_slot, piece = tl.load(fields_ptr + 6), tl.load(fields_ptr + 7)
-        pieces = tl.load(fields_ptr + 8)
         row = tl.arange(0, ROWS)
         nth, member = row // L.group, row % L.group
-        mask = head_mask(nth < size, L)
-        q = tl.load(q_ptr + head_offsets(token + nth, member, stride_q, L), mask, other=0.0)
+        q_ptrs = q_ptr + head_offsets(token + nth, member, stride_q, L)
+        q = tl.load(q_ptrs, head_mask(nth < size, L), other=0.0)
 
         top, total, acc = new_softmax(ROWS, L)
         diagonal = tl.minimum(position // KEYS * KEYS, end)
@@ -123,7 +121,12 @@ def prefill_kernel(
             top, total, acc = accumulate(top, total, acc, q, k, v, visible, L)
         acc *= (1 / total)[:, None]
 
+        # Loaded again, or the compiler keeps q's offsets and mask through the loops and spills.
+        token, size = tl.load(fields_ptr, volatile=True), tl.load(fields_ptr + 1, volatile=True)
+        first_slot, piece = tl.load(fields_ptr + 6), tl.load(fields_ptr + 7)
+        pieces = tl.load(fields_ptr + 8)
         if pieces == 1:
+            mask = head_mask(nth < size, L)
             tl.store(out_ptr + head_offsets(token + nth, member, stride_out, L), acc, mask)
         else:
             lse = top + tl.log2(total)

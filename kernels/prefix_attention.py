@@ -6,7 +6,7 @@ kernel only stores pieces: the decode kernel, which runs next, merges them with 
 Bytes moved: each prefix's keys and values, once for every tile of its tokens.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
@@ -28,64 +28,85 @@ PREFIX_WORDS = 6
 _WORDS = tl.constexpr(PREFIX_WORDS)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Sharing:
-    """The decode tokens that share a prefix, group after group, with each group's size and
-    prefix length."""
+    """A step's work items, and the decode tokens that they serve, group after group.
 
-    tokens: np.ndarray
-    sizes: np.ndarray
-    lengths: np.ndarray
-
-    @property
-    def saved_positions(self) -> int:
-        return int((self.sizes - 1) @ self.lengths)
-
-
-def find_sharing(batch: Batch, table_rows: int, block_size: int, keys: int) -> Sharing:
-    """The groups with at least two decode tokens, their prefixes cut to whole tiles of `keys`."""
-    blocks, members = zip(*batch.prefix_groups, strict=True)
-    token_of = np.full(table_rows, -1)
-    token_of[batch.rows[: batch.decode_count]] = np.arange(batch.decode_count)
-    tokens = token_of[np.fromiter(chain.from_iterable(members), np.int64)]
-    group = np.arange(len(blocks)).repeat(np.fromiter(map(len, members), np.int64))
-    lengths = np.array(blocks) * block_size // keys * keys
-    # The decode kernel does the merging, so a token needs a position beyond the prefix.
-    present = (tokens >= 0) & (batch.positions[tokens] >= lengths[group])
-    sizes = np.bincount(group[present], minlength=len(blocks))
-    kept = (sizes > 1) & (lengths > 0)
-    return Sharing(tokens[present & kept[group]], sizes[kept], lengths[kept])
-
-
-def plan_prefixes(
-    sharing: Sharing,
-    rows: np.ndarray,
-    tile_tokens: int,
-    keys: int,
-    programs: int,
-    items: np.ndarray,
-) -> tuple[int, np.ndarray]:
-    """Write the work items, and return their number and each group's number of pieces.
-
-    An item is one piece of a prefix for one tile of its tokens.
+    `lengths` and `pieces` describe the shared prefix of every decode token, or are 0.
     """
-    sizes, steps = sharing.sizes, sharing.lengths // keys
-    tiles = (sizes + (tile_tokens - 1)) // tile_tokens
-    pieces = np.minimum(np.maximum(steps * programs // int(tiles @ steps), 1), steps)
-    counts = tiles * pieces
-    group = np.arange(len(sizes)).repeat(counts)
-    cuts, steps = pieces[group], steps[group]
-    tile, piece = np.divmod(np.arange(len(group)) - (counts.cumsum() - counts)[group], cuts)
-    skipped = tile * tile_tokens
-    first_member = (sizes.cumsum() - sizes)[group] + skipped
-    fields = items[: len(group)].T
-    fields[0] = first_member
-    fields[1] = np.minimum(sizes[group] - skipped, tile_tokens)
-    fields[2] = rows[sharing.tokens[first_member]]
-    fields[3] = steps * piece // cuts * keys
-    fields[4] = steps * (piece + 1) // cuts * keys
-    fields[5] = piece
-    return len(group), pieces
+
+    items: np.ndarray
+    members: np.ndarray
+    lengths: np.ndarray
+    pieces: np.ndarray
+
+    @classmethod
+    def none(cls, decode_count: int) -> "Sharing":
+        zeros = np.zeros(decode_count, np.int64)
+        return cls(np.empty((0, PREFIX_WORDS), np.int32), zeros[:0], zeros, zeros)
+
+
+@dataclass(slots=True)
+class PrefixPlanner:
+    """Keeps its last answer, since the groups change only when a request joins or leaves."""
+
+    table_rows: int
+    block_size: int
+    tile_tokens: int
+    keys: int
+    """Prefixes and their pieces are cut to multiples of this."""
+    programs: int
+    min_saved_positions: int
+    _question: object = None
+    _answer: Sharing = field(default_factory=lambda: Sharing.none(0))
+
+    def plan(self, batch: Batch) -> Sharing:
+        rows, positions = batch.rows[: batch.decode_count], batch.positions[: batch.decode_count]
+        question = (rows.tobytes(), [(blocks, *members) for blocks, members in batch.prefix_groups])
+        if question != self._question or (positions < self._answer.lengths).any():
+            self._question, self._answer = question, self._plan(batch, rows, positions)
+        return self._answer
+
+    def _plan(self, batch: Batch, rows: np.ndarray, positions: np.ndarray) -> Sharing:
+        blocks, listed = zip(*batch.prefix_groups, strict=True)
+        token_of = np.full(self.table_rows, -1)
+        token_of[rows] = np.arange(len(rows))
+        tokens = token_of[np.fromiter(chain.from_iterable(listed), np.int64)]
+        group = np.arange(len(blocks)).repeat(np.fromiter(map(len, listed), np.int64))
+        steps = np.array(blocks) * self.block_size // self.keys
+        # The decode kernel does the merging, so a token needs a position beyond the prefix.
+        present = (tokens >= 0) & (positions[tokens] >= (steps * self.keys)[group])
+        sizes = np.bincount(group[present], minlength=len(blocks))
+        kept = (sizes > 1) & (steps > 0)
+        members, sizes, steps = tokens[present & kept[group]], sizes[kept], steps[kept]
+        if (sizes - 1) @ steps * self.keys <= self.min_saved_positions:
+            return Sharing.none(len(rows))
+
+        tiles = (sizes + (self.tile_tokens - 1)) // self.tile_tokens
+        cuts = np.minimum(np.maximum(steps * self.programs // (tiles @ steps), 1), steps)
+        lengths, pieces = np.zeros((2, len(rows)), np.int64)
+        lengths[members] = (steps * self.keys).repeat(sizes)
+        pieces[members] = cuts.repeat(sizes)
+        items = self._items(rows[members], sizes, steps, cuts, tiles * cuts)
+        return Sharing(items, members, lengths, pieces)
+
+    def _items(
+        self,
+        member_rows: np.ndarray,
+        sizes: np.ndarray,
+        steps: np.ndarray,
+        cuts: np.ndarray,
+        counts: np.ndarray,
+    ) -> np.ndarray:
+        """An item is one piece of a group's prefix for one tile of its tokens."""
+        group = np.arange(len(sizes)).repeat(counts)
+        cuts, steps = cuts[group], steps[group]
+        tile, piece = np.divmod(np.arange(len(group)) - (counts.cumsum() - counts)[group], cuts)
+        skipped = tile * self.tile_tokens
+        first_member = (sizes.cumsum() - sizes)[group] + skipped
+        size = np.minimum(sizes[group] - skipped, self.tile_tokens)
+        begin, end = steps * piece // cuts * self.keys, steps * (piece + 1) // cuts * self.keys
+        return np.array([first_member, size, member_rows[first_member], begin, end, piece]).T
 
 
 @triton.jit(do_not_specialize=["count_ptr", "items_ptr", "members_ptr", "layer"])

@@ -73,6 +73,9 @@ def _lowest_kept(scaled: np.ndarray, top_k: float, top_p: float, min_p: float) -
         floor = max(floor, np.partition(scaled, -int(top_k))[-int(top_k)])
     if top_p >= 1:
         return floor
-    kept = np.sort(scaled[scaled >= floor])[::-1]
-    mass = np.exp(kept).cumsum(dtype=np.float64)
-    return kept[np.searchsorted(mass, top_p * mass[-1])]
+    kept = scaled[scaled >= floor] if floor > -np.inf else scaled
+    total = np.exp(kept).sum()
+    # Tokens below this hold less than 1 - top_p between them, so they need no sorting.
+    likely = np.sort(kept[kept >= np.log((1 - top_p) / len(kept))])[::-1]
+    mass = np.exp(likely).cumsum(dtype=np.float64)
+    return likely[np.searchsorted(mass[:-1], top_p * total)]

@@ -1,7 +1,9 @@
 """Compile every kernel for a GPU that is not there, and print the compiler's report as JSON.
 
-Usage: compile_kernels.py ARCH DTYPE HEADS KV_HEADS DIM BLOCK_SIZE, without TRITON_INTERPRET.
-The real launchers run on meta tensors, so the kernels get exactly the arguments they would on a GPU.
+Usage: compile_kernels.py ARCH DTYPE HEADS KV_HEADS DIM BLOCK_SIZE [KERNEL...]
+TRITON_INTERPRET must be unset.
+
+The real launchers run on meta tensors, so the kernels get the arguments they would on a GPU.
 """
 
 import json
@@ -22,7 +24,7 @@ from twinpool.kernels.sampling import SamplerTables
 MAX_ROWS, VOCAB = 256, 128_256
 
 
-def pretend_to_be(arch):
+def pretend_to_be(arch, names=()):
     """Make launches compile instead of run. Returns the dict that collects the kernels."""
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
@@ -35,8 +37,9 @@ def pretend_to_be(arch):
     kernels = {}
 
     def compile_only(function, grid, *args, **kwargs):
-        kernel = function.warmup(*args, grid=grid, **kwargs)
-        kernels[kernel.hash] = kernel
+        if not names or function.__name__ in names:
+            kernel = function.warmup(*args, grid=grid, **kwargs)
+            kernels[kernel.hash] = kernel
 
     triton.JITFunction.__getitem__ = lambda function, grid: partial(compile_only, function, grid)
     return kernels
@@ -94,7 +97,7 @@ def describe(kernel):
 
 
 if __name__ == "__main__":
-    compiled = pretend_to_be(int(sys.argv[1]))
-    launch_everything(getattr(torch, sys.argv[2]), *map(int, sys.argv[3:]))
+    compiled = pretend_to_be(int(sys.argv[1]), sys.argv[7:])
+    launch_everything(getattr(torch, sys.argv[2]), *map(int, sys.argv[3:7]))
     for compiled_kernel in compiled.values():
         print(json.dumps(describe(compiled_kernel)))

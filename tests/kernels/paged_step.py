@@ -9,6 +9,8 @@ from tests.kernels.support import DEVICE, int32, randn
 from twinpool.kernels.batch import Batch
 
 LAYERS, LAYER = 2, 1
+# The same in every test, since each width of the table is another compilation.
+MAX_BLOCKS = 513
 
 
 class Shape(NamedTuple):
@@ -55,7 +57,7 @@ class PagedStep:
         free = torch.randperm(sum(map(len, pieces)) + 1).tolist()
         size = (len(free), kv_heads, LAYERS, 2, block_size, dim)
         self.kv = torch.full(size, torch.nan, dtype=dtype, device=DEVICE)
-        table = np.full((self.max_rows + 1, max(map(len, pieces))), free.pop())
+        table = np.full((self.max_rows + 1, MAX_BLOCKS), free.pop())
         for row, blocks in zip(self.row_of, pieces, strict=True):
             for i, block in enumerate(blocks):
                 table[row, i] = free.pop()

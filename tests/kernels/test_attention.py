@@ -102,6 +102,14 @@ def test_shared_prefix_is_read_through_one_row():
     assert_close(out, expected)
 
 
+def test_sharing_follows_the_batch_from_step_to_step():
+    step = PagedStep(SMALL, torch.float16, decodes=[130, 140, 150], groups=[(2, [0, 1])])
+    attention, _ = check(step, eager_gpu(processors=1))
+    step.batch.prefix_groups[0][1][1:] = []  # Changed in place.
+    step.kv[step.table[step.row_of[0], :2]] = torch.nan
+    assert_close(step.run(attention)[1:], step.reference()[1:])
+
+
 def test_prefix_that_ends_inside_a_tile_or_at_the_token():
     step = PagedStep(
         Shape(4, 1, 256, 16), torch.float16, decodes=[81, 99, 80, 32, 40], groups=[(5, [0, 1, 2])]
@@ -125,7 +133,7 @@ def test_twin_handles_many_slabs_and_buckets():
     "work",
     [
         {"decodes": [32768], "padding": 0},
-        {"decodes": [1 + 37 * i for i in range(130)]},
+        {"decodes": [1 + 13 * i for i in range(130)]},
         {"decodes": [2049 + 9 * i for i in range(40)], "groups": [(32, [*range(3, 40)])]},
         {"decodes": [900] * 9, "chunks": [(9000, 45), (0, 3)]},
         {"decodes": [77], "chunks": [(0, 1500), (1001, 700), (12000, 5)]},

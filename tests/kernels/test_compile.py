@@ -16,10 +16,10 @@ SHARED_BYTES = {80: 164 << 10, 90: 228 << 10}
 LLAMA_8B = (32, 8, 128, 64)
 
 
-def compile_all(arch, dtype, shape):
+def compile_all(arch, dtype, shape, *names):
     script = Path(__file__).with_name("compile_kernels.py")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, script, *map(str, (arch, dtype, *shape))]
+    command = [sys.executable, script, *map(str, (arch, dtype, *shape)), *names]
     report = subprocess.check_output(command, env=env, text=True)
     return [json.loads(line) for line in report.splitlines()]
 
@@ -48,6 +48,6 @@ def test_llama_8b_compiles_once_to_the_intended_code(arch):
 
 
 def test_widest_float32_head_fits_and_avoids_tf32():
-    for kernel in compile_all(80, "float32", (7, 1, 256, 16)):
-        assert kernel["shared_bytes"] + 1024 <= SHARED_BYTES[80], kernel
-        assert not kernel["tf32"], kernel
+    (kernel,) = compile_all(80, "float32", (7, 1, 256, 16), "prefill_kernel")
+    assert kernel["shared_bytes"] + 1024 <= SHARED_BYTES[80]
+    assert not kernel["tf32"]

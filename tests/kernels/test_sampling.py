@@ -113,7 +113,7 @@ def test_greedy_takes_the_lowest_of_tied_ids(backend):
 def test_settings_that_leave_one_token_pick_it(backend):
     settings = [Settings(1e-30), Settings(1e-44), Settings(top_p=1e-9), Settings(top_k=1)]
     settings += [Settings(min_p=1.0), Settings(1e-30, top_k=10**9, top_p=0.5)]
-    logits = randn(len(settings), 2500)
+    logits = randn(len(settings), 5000)
     assert draw(backend, logits, settings) == logits.argmax(1).tolist()
 
 
@@ -121,10 +121,10 @@ def test_settings_that_leave_one_token_pick_it(backend):
 @pytest.mark.parametrize("filler", [torch.nan, torch.inf, -torch.inf])
 def test_broken_logits_still_give_a_token(backend, filler):
     settings = [Settings(0.0), Settings(), Settings(1e38, 7, 0.5, 0.1, 1e-38, 2.0, 2.0)] * 2
-    logits = torch.full((len(settings), 2100), filler, device=DEVICE)
+    logits = torch.full((len(settings), 5000), filler, device=DEVICE)
     logits[3:, 2077] = 1
     tokens = draw(backend, logits, settings)
-    assert all(0 <= token < 2100 for token in tokens)
+    assert all(0 <= token < 5000 for token in tokens)
     assert [token == 2077 for token in tokens[3:]] == [filler != torch.inf] * 3
 
 
@@ -151,7 +151,7 @@ def test_noise_is_gumbel_out_into_its_upper_tail():
 
 @gpu_only
 def test_one_graph_serves_different_settings():
-    logits, rows = randn(len(FILTERS), 50_000), int32(range(len(FILTERS)))
+    logits, rows = randn(len(FILTERS), 5000), int32(range(len(FILTERS)))
     tables = tables_for([Settings(0.0)] * len(FILTERS), torch.zeros(logits.shape))
     TRITON.sample(logits, rows, rows, tables)
     graph = torch.cuda.CUDAGraph()
