@@ -15,8 +15,8 @@ from twinpool.bench.kernel_timing import Launch, copies_for
 from twinpool.kernels.batch import Attention, Batch
 
 BLOCK_SIZE = 64
-# An engine's limit rather than the case's, so that plans and grids are as large as in service.
-MAX_ROWS = 256
+# An engine's limits rather than a case's, so that the cases share their compiled kernels.
+MAX_ROWS, MAX_BLOCKS = 256, 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +80,10 @@ class Workload:
         queries = (self.copies, case.rows * case.new, model.heads, model.dim)
         self.q = torch.randn(queries, dtype=model.dtype, device=device)
         ids = torch.randperm(blocks, dtype=torch.int32, device=device)
-        self.table = ids.new_zeros(MAX_ROWS + 1, shared + own)
-        self.table[: case.rows, :shared] = ids[:shared]
-        self.table[: case.rows, shared:] = ids[shared:].view(case.rows, own)
+        self.table = ids.new_zeros(MAX_ROWS + 1, MAX_BLOCKS)
+        self.blocks = self.table[: case.rows, : shared + own]
+        self.blocks[:, :shared] = ids[:shared]
+        self.blocks[:, shared:] = ids[shared:].view(case.rows, own)
 
     def ours(self, attention: Attention) -> Launch:
         case, mixed = self.case, self.case.new > 1
@@ -105,7 +106,7 @@ class Workload:
     def sdpa(self) -> Launch:
         """PyTorch's attention, spared the paging: it gets each row's context contiguous."""
         case, model = self.case, self.model
-        pages = self.kv[self.table[: case.rows]].permute(3, 4, 0, 2, 1, 5, 6)
+        pages = self.kv[self.blocks].permute(3, 4, 0, 2, 1, 5, 6)
         dense = pages.contiguous().flatten(4, 5)
         if case.new == 1:
             grouped = self.q.unflatten(2, (model.kv_heads, -1))
@@ -122,7 +123,7 @@ class Workload:
             return None
         if (library := _flash_attention_library()) is None:
             return None
-        case, model, table = self.case, self.model, self.table[: self.case.rows]
+        case, model, table = self.case, self.model, self.blocks.contiguous()
         k, v = self.kv.permute(3, 2, 0, 4, 1, 5)
         lengths = table.new_full((case.rows,), case.context)
         if library.__name__ == "flash_attn_interface":

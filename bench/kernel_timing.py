@@ -14,8 +14,13 @@ FLUSH_BYTES = 256 << 20
 
 
 def copies_for(input_bytes: float, device: torch.device) -> int:
-    """Enough launches in a graph to hide the cost of starting it, within about 2 GiB."""
-    return min(max(int((2 << 30) / input_bytes), 4), 64) if device.type == "cuda" else 2
+    """Enough launches in a graph to hide the cost of starting it.
+
+    Only two values, since copies of a KV pool are its layers and each count compiles anew.
+    """
+    if device.type != "cuda":
+        return 2
+    return 64 if input_bytes < 32 << 20 else 8
 
 
 def time_us(launch: Launch, copies: int, device: torch.device) -> float:

@@ -20,7 +20,7 @@ MIN_GAIN = 1.01
 
 DECODE_TILES = tuple(
     Tiles(16, keys, warps, stages, per_sm)
-    for keys, warps, stages, most in [(64, 2, 2, 4), (64, 4, 2, 4), (64, 4, 5, 3), (32, 2, 5, 4)]
+    for keys, warps, stages, most in [(64, 2, 2, 4), (64, 4, 2, 3), (64, 4, 5, 3), (32, 2, 5, 4)]
     for per_sm in (2, most)
 )
 PREFIX_TILES = (

@@ -44,7 +44,7 @@ def test_library_with_another_result_is_not_compared(monkeypatch):
 
 def test_shared_blocks_are_counted_once():
     work = Workload(Case(4, 192, shared=128), SMOLLM2_135M, torch.device("cpu"))
-    assert len(work.table[:4].unique()) == 2 + 4
+    assert len(work.blocks.unique()) == 2 + 4
     assert work.bytes == (6 * 64 * 3 + 4 * 9) * 2 * 64 * 4
 
 

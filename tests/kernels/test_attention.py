@@ -102,6 +102,7 @@ def test_shared_prefix_is_read_through_one_row():
     assert_close(out, expected)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_sharing_follows_the_batch_from_step_to_step():
     step = PagedStep(SMALL, torch.float16, decodes=[130, 140, 150], groups=[(2, [0, 1])])
     attention, _ = check(step, eager_gpu(processors=1))

@@ -12,6 +12,7 @@ from tests.kernels.support import (
     DEVICE,
     DTYPES,
     HAS_GPU,
+    ON_GPU,
     TRITON,
     TWIN,
     gpu_only,
@@ -68,7 +69,7 @@ def exact_distribution(logits, counts, settings):
     return (p / p.sum())[order.argsort()].numpy()
 
 
-@pytest.mark.parametrize("backend", [BACKENDS[0], *BACKENDS[1:] * HAS_GPU])
+@pytest.mark.parametrize("backend", [BACKENDS[0], pytest.param(TRITON, id="triton", marks=ON_GPU)])
 @pytest.mark.parametrize("settings", FILTERS, ids=range(len(FILTERS)))
 def test_frequencies_match_the_exact_distribution(backend, settings):
     draws, logits, counts = 6000, randn(23), torch.randint(0, 6, (23,))
