@@ -1,0 +1,103 @@
+"""Finds a model's files, in a folder or on the hub, and reads the small ones."""
+
+import json
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from twinpool.protocol.control import Fingerprint
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.messages import PROTOCOL_VERSION
+from twinpool.protocol.model_config import ModelConfig, parse_config
+from twinpool.protocol.settings import ModelSettings
+
+SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*"]
+WEIGHT_INDEX = "model.safetensors.index.json"
+WEIGHT_FILES = ["model*.safetensors", WEIGHT_INDEX]
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    max_len: int
+    fingerprint: Fingerprint
+
+    def weight_files(self) -> list[Path]:
+        names = {"model.safetensors"}
+        if (self.folder / WEIGHT_INDEX).exists():
+            names = set(read_json(self.folder / WEIGHT_INDEX).get("weight_map", {}).values())
+        return [_existing(self.folder / name) for name in sorted(names)]
+
+    def eos_ids(self) -> frozenset[int]:
+        ids: set[int] = set()
+        for path in (self.folder / "config.json", self.folder / "generation_config.json"):
+            found = read_json(path).get("eos_token_id") if path.exists() else None
+            ids.update([found] if isinstance(found, int) else found or [])
+        return frozenset(ids)
+
+
+def open_checkpoint(model: ModelSettings, *, weights: bool) -> Checkpoint:
+    """Check the config before fetching weights, so that a wrong model costs no download."""
+    folder = Path(model.name).expanduser()
+    on_hub = not folder.is_dir()
+    if on_hub:
+        if folder.exists() or model.name.startswith((".", "/", "~")):
+            raise SetupError(f"the model folder {model.name} does not exist")
+        folder = _download(model.name, model.revision, SMALL_FILES)
+    config = parse_config(read_json(folder / "config.json"))
+    max_len = model.max_model_len or config.max_position_embeddings
+    if max_len > config.max_position_embeddings:
+        raise SetupError(
+            f"--max-model-len {max_len} is above the model's {config.max_position_embeddings}"
+        )
+    fingerprint = Fingerprint(
+        protocol_version=PROTOCOL_VERSION,
+        config=short_digest(msgspec.json.encode(config)),
+        tokenizer=short_digest(_existing(folder / "tokenizer.json").read_bytes()),
+        block_size=model.block_size,
+    )
+    checkpoint = Checkpoint(folder.absolute(), config, max_len, fingerprint)
+    if weights:
+        if on_hub:  # A snapshot's folder is named for its commit.
+            _download(model.name, folder.name, WEIGHT_FILES)
+        checkpoint.weight_files()
+    return checkpoint
+
+
+def short_digest(content: bytes) -> str:
+    return sha256(content).hexdigest()[:16]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(_existing(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"cannot read {path}: it does not hold a JSON object")
+    return content
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise SetupError(f"the model has no {path.name} in {path.parent}")
+    return path
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download  # Slow to import, and a folder does not need it.
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (
+        Exception
+    ) as error:  # The hub client raises its HTTP library's errors as well as its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(
+            f"{name} is not a folder and could not be fetched from the hub"
+            f" (a gated model needs HF_TOKEN): {cause}"
+        ) from None

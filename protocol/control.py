@@ -1,0 +1,97 @@
+"""The control link: one gRPC stream per session. The session ends when the stream does."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from twinpool.protocol.cost import CostProfile
+from twinpool.protocol.messages import Role, WorkerId
+
+SERVICE = "twinpool.Control"
+METHOD = "Session"
+HEARTBEAT_S = 0.25
+
+
+class Fingerprint(Struct, frozen=True):
+    """What must be equal for one worker's KV blocks to be right on another."""
+
+    protocol_version: int
+    config: str
+    tokenizer: str
+    block_size: int
+    kv_dtype: str | None = None  # None in a coordinator's own, which has no tensors.
+    weights: str | None = None
+
+    def mismatch(self, worker: "Fingerprint") -> str | None:
+        for name in self.__struct_fields__:
+            ours, theirs = getattr(self, name), getattr(worker, name)
+            if ours is not None and ours != theirs:
+                return f"its {name} is {theirs}, and the cluster's is {ours}"
+        return None
+
+
+class PeerCard(Struct, frozen=True):
+    """Where to pull a worker's blocks from."""
+
+    id: WorkerId
+    host: str
+    port: int
+
+
+class LinkStatus(Struct, frozen=True):
+    """The result of the checked transfer from `peer`."""
+
+    peer: WorkerId
+    transport: str | None  # None: no transport works.
+    gb_per_s: float = 0.0
+    warning: str = ""
+
+
+class Capacity(Struct, frozen=True):
+    blocks: int
+    block_size: int
+    block_bytes: int
+    rows: int
+    max_len: int
+    shares_prefixes: bool = False
+
+
+class Heartbeat(Struct, tag=True):
+    role: Role
+    cost: CostProfile
+    links: list[LinkStatus] = []
+    draining: bool = False
+
+
+class Join(Struct, tag=True):
+    card: PeerCard
+    pid: int
+    device: str
+    fingerprint: Fingerprint
+    capacity: Capacity
+    heartbeat: Heartbeat
+
+
+class Welcome(Struct, tag=True):
+    request_port: int
+    identity: bytes  # Names the session on the request link.
+
+
+class Rejected(Struct, tag=True):
+    reason: str
+
+
+class Peers(Struct, tag=True):
+    """The workers that this one should be able to pull from."""
+
+    cards: list[PeerCard]
+
+
+class WorkerState(StrEnum):
+    LINKING = "linking"
+    READY = "ready"
+    DRAINING = "draining"
+
+
+Upstream = Join | Heartbeat
+Directive = Welcome | Rejected | Peers

@@ -1,0 +1,94 @@
+"""The cost model: how long a step takes. Chunking and routing decide in its seconds."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from msgspec import Struct
+
+# A chunk cannot be interrupted, so this bounds how long a new prompt waits to overtake.
+LONGEST_STEP_S = 1.0
+# A prompt yields to shorter ones that arrive within this many times its own prefill time.
+OVERTAKE_FACTOR = 4.0
+# The share of an ITL target left for the path from the worker to the client.
+DELIVERY_JITTER = 0.04
+
+
+class Work(NamedTuple):
+    tokens: int = 0  # New tokens in the step.
+    rows: int = 0  # Requests in the step.
+    context: int = 0  # KV tokens read.
+    attention: int = 0  # (query, key) pairs in prefill chunks.
+
+    def with_chunk(self, start: int, count: int) -> "Work":
+        return Work(
+            self.tokens + count,
+            self.rows + 1,
+            self.context + start,
+            self.attention + count * (start + count // 2),
+        )
+
+
+def decode_work(rows: int, context: int) -> Work:
+    return Work(rows, rows, context, 0)
+
+
+class Targets(Struct, frozen=True):
+    ttft_s: float
+    itl_s: float
+
+
+class CostProfile(Struct, frozen=True):
+    """Step time = the bucket's time + a price for each row, context token and attention pair."""
+
+    buckets: tuple[int, ...]
+    bucket_s: tuple[float, ...]
+    padded: bool  # Steps pad up to a bucket, so time rises in stairs rather than slopes.
+    row_s: float
+    context_s: float
+    attention_s: float
+    efficient_chunk: int  # The smallest chunk that runs near full speed.
+    derived: Targets  # What holds when the operator states no target.
+    overrun: float = 0.0  # Nine steps in ten take at most this share longer than predicted.
+
+    def step_s(self, work: Work) -> float:
+        tokens, rows, context, attention = work
+        return (
+            self._tokens_s(tokens)
+            + rows * self.row_s
+            + context * self.context_s
+            + attention * self.attention_s
+        )
+
+    def _tokens_s(self, tokens: int) -> float:
+        buckets, times = self.buckets, self.bucket_s
+        above = bisect_left(buckets, tokens)
+        if above == len(buckets):
+            return times[-1] * tokens / buckets[-1]
+        if self.padded or above == 0:
+            return times[above]
+        share = (buckets[above] - tokens) / (buckets[above] - buckets[above - 1])
+        return times[above] - share * (times[above] - times[above - 1])
+
+    def prefill_s(self, start: int, end: int) -> float:
+        """The time for tokens `start` to `end` of a prompt, on a worker doing nothing else."""
+        return self.step_s(Work().with_chunk(start, end - start))
+
+    def largest_chunk(self, beside: Work, start: int, most: int, budget_s: float) -> int:
+        """The most tokens from `start` that fit in a step which already holds `beside`."""
+        low, high = 0, min(most, self.buckets[-1] - beside.tokens)
+        middle = high  # Most chunks fit whole.
+        while low < high:
+            if self.step_s(beside.with_chunk(start, middle)) <= budget_s:
+                low = middle
+            else:
+                high = middle - 1
+            middle = (low + high + 1) // 2
+        return low
+
+    def step_budget_s(self, decoding: Work, itl_s: float | None) -> float:
+        """How long a step may take while rows wait on it for their next token."""
+        if itl_s is not None:
+            return min(LONGEST_STEP_S, itl_s / (1 + self.overrun + DELIVERY_JITTER))
+        # A derived target always leaves room for prefill, or it would limit the batch.
+        with_chunk_s = self.step_s(decoding) + self._tokens_s(self.efficient_chunk) / 2
+        return max(self.derived.itl_s, with_chunk_s)

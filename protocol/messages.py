@@ -1,0 +1,173 @@
+"""The request link: what a coordinator and a worker say to each other over ZeroMQ.
+
+An attempt is one try at one request, numbered by its coordinator. A retry takes a new number,
+so whatever still arrives for an older one matches nothing and is ignored.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct, field
+
+from twinpool.protocol.hashing import BlockHash
+
+PROTOCOL_VERSION = 1
+
+WorkerId = str
+AttemptId = int
+BlockId = int
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class Sampling(Struct, frozen=True, array_like=True):
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int = 0
+
+    @property
+    def penalised(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+
+class Job(Struct, frozen=True, array_like=True):
+    """The part of a request that is the same in every attempt."""
+
+    prompt_len: int
+    max_len: int
+    sampling: Sampling = Sampling()
+    stop_ids: frozenset[int] = frozenset()
+    salt: bytes = b""
+    priority: int = 0
+    itl_s: float | None = None  # None: the worker's derived target.
+
+
+class Message(Struct, tag=True, array_like=True):
+    attempt: AttemptId
+
+
+class Submit(Message):
+    """Continue these tokens. Times are relative, since hosts share no clock."""
+
+    job: Job
+    tokens: list[int]
+    hashes: list[BlockHash]
+    due_in_s: float = 0.0  # When the first token is due.
+    rank_in_s: float = 0.0  # The prompt's place in every queue.
+    ttft_s: float = 0.0
+    pull_from: WorkerId | None = None
+    offer_from_block: int | None = None  # Set when another worker will pull and generate.
+
+
+class Abort(Message):
+    """Forget the attempt, in whatever state. Harmless if it is unknown."""
+
+
+class FirstToken(Message):
+    """What the prefill worker sampled, so that the decode worker starts after it."""
+
+    token: int
+
+
+class Accepted(Message):
+    cached_blocks: int
+
+
+class Started(Message):
+    """The prompt's first chunk is launched, after `cached_tokens` that the cache supplied."""
+
+    cached_tokens: int
+
+
+class Cause(StrEnum):
+    NO_ROOM = "no_room"
+    PREEMPTED = "preempted"
+    TRANSFER_FAILED = "transfer_failed"
+    WORKER_LOST = "worker_lost"
+
+
+class Returned(Message):
+    """The worker has dropped the attempt, and the coordinator should place the request again."""
+
+    cause: Cause
+
+
+class Offer(Message):
+    """Written blocks, held under the attempt's lease, from index `first_block` of the prompt."""
+
+    first_block: int
+    blocks: list[BlockId]
+
+
+class ReadsDone(Message):
+    """Every offered block has arrived."""
+
+
+class Confirm(Message):
+    """Whether the lease was held throughout, so that what was read may be trusted."""
+
+    held: bool
+
+
+Command = Submit | Abort | FirstToken | Offer | ReadsDone | Confirm
+Event = Accepted | Started | Returned | Offer | ReadsDone | Confirm
+
+
+class QueuedPrompt(Struct, array_like=True):
+    priority: int
+    rank_in_s: float
+    tokens: int
+    prefill_s: float
+
+
+class Counters(Struct, array_like=True):
+    """Totals since the worker started."""
+
+    steps: int = 0
+    prefill_tokens: int = 0
+    decode_tokens: int = 0
+    preemptions: int = 0
+    kv_bytes_received: int = 0
+    pulls_failed: int = 0
+    leases_expired: int = 0
+
+
+class Load(Struct, array_like=True):
+    """A worker's state when it sent a report, across all its coordinators."""
+
+    free_blocks: int = 0
+    free_rows: int = 0
+    blocks_held: int = 0
+    blocks_quarantined: int = 0
+    leases: int = 0
+    pulls: int = 0
+    rows: int = 0  # Requests that generate here, now or once their prompt is in.
+    context: int = 0  # KV tokens that those rows read in a step.
+    itl_s: float | None = None  # The tightest stated target among them.
+    busy_s: float = 0.0  # Predicted time until the launched steps end.
+    prompts: list[QueuedPrompt] = []
+    counters: Counters = field(default_factory=Counters)
+
+
+class Commands(Struct, array_like=True):
+    """One message to a worker. A gap in `serial` means that one was lost, and ends the session."""
+
+    serial: int
+    commands: list[Command]
+
+
+class Report(Struct, array_like=True):
+    """One message from a worker: at most one per step. Tokens come before events."""
+
+    serial: int
+    tokens: list[tuple[AttemptId, int, int]]  # (attempt, position, token)
+    events: list[Event]
+    cache_changes: dict[BlockHash, bool]  # True if now cached, False if evicted.
+    load: Load

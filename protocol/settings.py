@@ -1,0 +1,88 @@
+"""What a process is started with."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from twinpool.protocol.messages import Role
+
+DEFAULT_CONTROL_PORT = 7400
+
+
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+class LoadFormat(StrEnum):
+    AUTO = "auto"
+    DUMMY = "dummy"
+
+
+class LocalPrefill(StrEnum):
+    AUTO = "auto"
+    NEVER = "never"
+
+
+class ModelSettings(Struct, frozen=True):
+    """What the coordinator and every worker must agree on."""
+
+    name: str
+    revision: str | None = None
+    block_size: int = 64
+    max_model_len: int | None = None
+
+
+class EngineSettings(Struct, frozen=True):
+    device: Device = Device.AUTO
+    gpu: str | None = None  # An index or a UUID among the visible GPUs. None: the first.
+    dtype: Dtype = Dtype.AUTO
+    load_format: LoadFormat = LoadFormat.AUTO
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None  # None: 2,048 on a GPU, 512 on a CPU.
+    gpu_memory_utilization: float = 0.92
+    kv_cache_tokens: int | None = None  # None: the rest of the GPU's budget, or 2 GiB on a CPU.
+    enforce_eager: bool = False
+    threads: int | None = None
+
+
+class TransferSettings(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: int = 0
+    advertise: str | None = None  # HOST or HOST:PORT. None: the bound address.
+    timeout_s: float = 10.0
+
+
+class WorkerSettings(Struct, frozen=True):
+    role: Role
+    model: ModelSettings
+    engine: EngineSettings = EngineSettings()
+    transfer: TransferSettings = TransferSettings()
+    coordinators: tuple[str, ...] = (f"127.0.0.1:{DEFAULT_CONTROL_PORT}",)
+
+
+class RoutingSettings(Struct, frozen=True):
+    local_prefill: LocalPrefill = LocalPrefill.AUTO
+    ttft_s: float | None = None
+    itl_s: float | None = None
+    max_queue: int = 4096
+    worker_timeout_s: float = 5.0
+    no_worker_wait_s: float = 30.0
+
+
+class CoordinatorSettings(Struct, frozen=True):
+    model: ModelSettings
+    routing: RoutingSettings = RoutingSettings()
+    served_model_name: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 8000
+    control_host: str = "127.0.0.1"
+    control_port: int = DEFAULT_CONTROL_PORT  # Requests use the next port. 0: any two free ones.
