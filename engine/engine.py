@@ -1,0 +1,118 @@
+"""Builds an engine from a checkpoint: weights, the KV pool, and a launcher for steps."""
+
+import math
+
+import torch
+from msgspec.structs import replace
+
+from twinpool.engine.inputs import SMALLEST_MIXED_BUCKET, token_buckets
+from twinpool.engine.launchers import CpuLauncher, CudaLauncher, StepLauncher
+from twinpool.engine.llama import Llama
+from twinpool.engine.memory import allocate_pool, block_shape, pool_bytes
+from twinpool.engine.runner import Runner
+from twinpool.engine.weights import load_weights, randomise_weights, weights_digest
+from twinpool.kernels.backend import Backend, torch_backend, triton_backend
+from twinpool.protocol.checkpoint import Checkpoint
+from twinpool.protocol.control import Capacity
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.hashing import blocks_for
+from twinpool.protocol.settings import Device, Dtype, EngineSettings, LoadFormat
+
+
+class Engine:
+    """The pool holds `capacity.blocks` blocks, one spare for padding, then `extra_bytes` more."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: EngineSettings,
+        extra_bytes: int = 0,
+        backend: Backend | None = None,
+        padded: bool | None = None,
+    ) -> None:
+        config, block_size = checkpoint.config, checkpoint.fingerprint.block_size
+        self.device = pick_device(settings.device, settings.gpu)
+        on_gpu = self.device.type == "cuda"
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        backend = backend or (triton_backend() if on_gpu else torch_backend())
+        dtype_name = _pick_dtype(settings.dtype, config.dtype, on_gpu)
+        self.model = _load(checkpoint, settings, backend, getattr(torch, dtype_name), self.device)
+        self.fingerprint = replace(
+            checkpoint.fingerprint, kv_dtype=dtype_name, weights=weights_digest(self.model.weights)
+        )
+
+        step_tokens = settings.max_num_batched_tokens or (2048 if on_gpu else 512)
+        step_tokens = max(step_tokens, SMALLEST_MIXED_BUCKET)
+        like = next(iter(self.model.weights.values()))
+        shape = block_shape(config, block_size)
+        block_bytes = math.prod(shape) * like.itemsize
+        unlisted_blocks = 1 + 2 * blocks_for(extra_bytes // 2, block_bytes)
+        if settings.kv_cache_tokens:
+            blocks = blocks_for(settings.kv_cache_tokens, block_size)
+        else:
+            room = pool_bytes(settings, config, step_tokens, checkpoint.max_len, like)
+            blocks = max(1, room // block_bytes - unlisted_blocks)
+        self.kv = allocate_pool(blocks + unlisted_blocks, shape, like)
+        capacity = Capacity(
+            blocks=blocks,
+            block_size=block_size,
+            block_bytes=block_bytes,
+            rows=min(settings.max_num_seqs, step_tokens),
+            max_len=min(checkpoint.max_len, blocks * block_size),
+        )
+
+        self.padded = on_gpu if padded is None else padded
+        self.buckets = token_buckets(step_tokens, self.padded)
+        self.runner = Runner(self.model, backend, self.kv, capacity, self.buckets, self.padded)
+        self.capacity = replace(capacity, shares_prefixes=self.runner.attention.shares_prefixes)
+        self.launcher: StepLauncher = (
+            CudaLauncher(self.runner, graphs=not settings.enforce_eager)
+            if on_gpu
+            else CpuLauncher(self.runner)
+        )
+
+
+def pick_device(wanted: str, gpu: str | None = None) -> torch.device:
+    if wanted != Device.CPU and torch.cuda.is_available():
+        # The other GPUs stay visible, since a direct copy from a peer's needs them.
+        torch.cuda.set_device(_gpu_index(gpu or "0"))
+        return torch.device("cuda", torch.cuda.current_device())
+    if wanted == Device.CUDA:
+        raise SetupError(
+            f"--device cuda was asked for, but PyTorch {torch.__version__} sees no GPU"
+        )
+    return torch.device("cpu")
+
+
+def _gpu_index(gpu: str) -> int:
+    for index in range(torch.cuda.device_count()):
+        if gpu == str(index) or gpu.endswith(str(torch.cuda.get_device_properties(index).uuid)):
+            return index
+    raise SetupError(f"there is no GPU {gpu} among the {torch.cuda.device_count()} visible")
+
+
+def _pick_dtype(wanted: Dtype, stored: str, on_gpu: bool) -> str:
+    if wanted != Dtype.AUTO:
+        return wanted.value
+    if not on_gpu:  # Most CPUs emulate the 16-bit types, several times slower.
+        return "float32"
+    return "float16" if stored == "float16" else "bfloat16"
+
+
+def _load(
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    backend: Backend,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Llama:
+    try:
+        model = Llama(checkpoint.config, backend, dtype, device)
+    except torch.OutOfMemoryError:
+        raise SetupError(f"the model's weights do not fit in the free memory of {device}") from None
+    if settings.load_format == LoadFormat.DUMMY:
+        randomise_weights(model.weights, device)
+    else:
+        load_weights(model.weights, checkpoint.weight_files())
+    return model

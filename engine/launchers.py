@@ -1,0 +1,129 @@
+"""Starts a step and returns at once, so that the worker's loop runs beside it."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from twinpool.engine.inputs import Sections
+from twinpool.engine.plan import MOST_IN_FLIGHT, Step, StepResult
+from twinpool.engine.runner import Runner
+
+
+class StepLauncher(Protocol):
+    def launch(self, step: Step) -> Future[StepResult]:
+        """Steps run in order. At most MOST_IN_FLIGHT may be unfinished."""
+
+
+class CpuLauncher:
+    """A thread plays the device."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._sections = runner.layout.sections(runner.inputs.numpy())
+        threads = (torch.get_num_threads(),)
+        self._thread = ThreadPoolExecutor(1, "engine", torch.set_num_threads, threads)
+
+    def launch(self, step: Step) -> Future[StepResult]:
+        return self._thread.submit(self._run, step)
+
+    @torch.inference_mode()
+    def _run(self, step: Step) -> StepResult:
+        started_s, runner = time.perf_counter(), self._runner
+        runner.tables.update(step)
+        shape, samples = runner.layout.pack(step, self._sections)
+        runner.forward(shape.tokens, shape.mixed)
+        if samples:
+            runner.sample(shape.samples)
+        return StepResult(runner.sampled[:samples].tolist(), time.perf_counter() - started_s)
+
+
+@dataclass(frozen=True, slots=True)
+class PinnedSlot:
+    inputs: Tensor
+    sections: Sections[np.ndarray]
+    sampled: Tensor
+    started: torch.cuda.Event
+    ended: torch.cuda.Event
+
+
+class CudaLauncher:
+    """Queues copies and graph replays on the stream. Only the reading thread ever waits."""
+
+    def __init__(self, runner: Runner, graphs: bool) -> None:
+        self._runner = runner
+        self._slots = cycle([self._new_slot() for _ in range(MOST_IN_FLIGHT + 1)])
+        self._reader = ThreadPoolExecutor(
+            1, "engine", torch.cuda.set_device, (runner.inputs.device,)
+        )
+        self._graph_pool = torch.cuda.graph_pool_handle() if graphs else None
+        self._capture_stream = torch.cuda.Stream()
+        layout = runner.layout
+        shapes = [(tokens, False) for tokens in layout.decode_buckets]
+        shapes += [(tokens, True) for tokens in layout.mixed_buckets]
+        self._forward: dict[tuple[int, bool], Callable[[], None]] = {}
+        self._sample: dict[int, Callable[[], None]] = {}
+        # Largest first, so that the smaller graphs fit in the memory that it leaves in the pool.
+        for tokens, mixed in sorted(shapes, reverse=True):
+            self._load_padding(tokens, mixed)
+            self._forward[tokens, mixed] = self._prepare(partial(runner.forward, tokens, mixed))
+        for samples in reversed(layout.decode_buckets):
+            self._sample[samples] = self._prepare(partial(runner.sample, samples))
+
+    def launch(self, step: Step) -> Future[StepResult]:
+        runner, slot = self._runner, next(self._slots)
+        shape, samples = runner.layout.pack(step, slot.sections)
+        runner.tables.update(step)
+        slot.started.record()
+        runner.inputs.copy_(slot.inputs, non_blocking=True)
+        self._forward[shape.tokens, shape.mixed]()
+        if samples:
+            self._sample[shape.samples]()
+            slot.sampled.copy_(runner.sampled, non_blocking=True)
+        slot.ended.record()
+        return self._reader.submit(self._read, slot, samples)
+
+    @staticmethod
+    def _read(slot: PinnedSlot, samples: int) -> StepResult:
+        slot.ended.synchronize()
+        seconds = slot.started.elapsed_time(slot.ended) / 1e3
+        return StepResult(slot.sampled[:samples].tolist(), seconds)
+
+    def _new_slot(self) -> PinnedSlot:
+        layout = self._runner.layout
+        inputs = torch.zeros(layout.words, dtype=torch.int32).pin_memory()
+        return PinnedSlot(
+            inputs=inputs,
+            sections=layout.sections(inputs.numpy()),
+            sampled=torch.zeros(layout.most_samples, dtype=torch.int32).pin_memory(),
+            started=torch.cuda.Event(enable_timing=True),
+            ended=torch.cuda.Event(enable_timing=True, blocking=True),
+        )
+
+    def _load_padding(self, tokens: int, mixed: bool) -> None:
+        slot = next(self._slots)
+        self._runner.layout.pack_padding(tokens, mixed, slot.sections)
+        self._runner.inputs.copy_(slot.inputs)
+
+    def _prepare(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Run once, which compiles the kernels and sets cuBLAS up, then capture."""
+        torch.cuda.synchronize()
+        if self._graph_pool is None:
+            run()
+            return run
+        graph = torch.cuda.CUDAGraph()
+        # Not torch.cuda.graph(), which collects garbage and empties the cache for every graph.
+        with torch.cuda.stream(self._capture_stream):
+            run()
+            torch.cuda.synchronize()
+            graph.capture_begin(pool=self._graph_pool)
+            run()
+            graph.capture_end()
+        return graph.replay

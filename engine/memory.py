@@ -1,0 +1,56 @@
+"""Sizes and allocates the KV pool."""
+
+import torch
+from torch import Tensor
+
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.model_config import ModelConfig
+from twinpool.protocol.settings import EngineSettings
+
+CPU_POOL_BYTES = 2 << 30
+# The driver's own needs after start-up: kernel code, graphs and communicators.
+DRIVER_RESERVE_BYTES = 1 << 30
+
+
+def block_shape(config: ModelConfig, block_size: int) -> tuple[int, ...]:
+    """[kv_head, layer, k|v, token, dim]: a block is one contiguous piece for all layers."""
+    return (config.num_key_value_heads, config.num_hidden_layers, 2, block_size, config.head_dim)
+
+
+def pool_bytes(
+    settings: EngineSettings, config: ModelConfig, step_tokens: int, max_len: int, like: Tensor
+) -> int:
+    """What is left for KV once the weights, like `like`, are loaded."""
+    if like.device.type == "cpu":
+        return CPU_POOL_BYTES
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(like.device)
+    budget = settings.gpu_memory_utilization * total - torch.cuda.memory_reserved(like.device)
+    working = _working_bytes(config, settings.max_num_seqs, step_tokens, max_len, like.itemsize)
+    left = int(min(budget, free - DRIVER_RESERVE_BYTES)) - working
+    if left <= 0:
+        raise SetupError(
+            f"the GPU has no memory left for KV after the weights: {free / 2**30:.1f} GiB is free,"
+            f" and this worker's share is {settings.gpu_memory_utilization:.0%}"
+            f" of {total / 2**30:.1f} GiB"
+        )
+    return left
+
+
+def _working_bytes(config: ModelConfig, rows: int, tokens: int, max_len: int, itemsize: int) -> int:
+    """An upper bound on the rest. No term grows with the batch's context."""
+    widest = 3 * config.intermediate_size + 6 * config.hidden_size
+    activations = tokens * widest * itemsize
+    logits = rows * config.vocab_size * (itemsize + 4)
+    tables = rows * config.vocab_size * 4 + max_len * config.head_dim * 4
+    attention_and_cublas = 192 << 20
+    # The graphs' pool and the eager run before each capture hold a set each.
+    return 2 * (activations + logits) + tables + attention_and_cublas
+
+
+def allocate_pool(blocks: int, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    try:
+        # Unfilled, so that a CPU pool takes memory only as it is used.
+        return like.new_empty((blocks, *shape))
+    except RuntimeError:
+        raise SetupError(f"{like.device} has no room for {blocks} KV blocks") from None

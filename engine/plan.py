@@ -1,0 +1,45 @@
+"""A planned step, as plain data: the only thing that a policy tells the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from twinpool.protocol.messages import BlockId, Job
+
+MOST_IN_FLIGHT = 2  # Step n+1 is launched before step n is read.
+
+
+@dataclass(slots=True)
+class RowSetup:
+    """Gives a row of the device tables to a request."""
+
+    row: int
+    job: Job
+    blocks: list[BlockId]
+    last_token: int
+    history: list[int] | None  # Every token so far, if penalties need them.
+
+
+@dataclass(slots=True)
+class Chunk:
+    row: int
+    start: int
+    tokens: list[int]
+    samples: bool  # It ends the prompt.
+
+
+@dataclass(slots=True)
+class Step:
+    """A decode row names no token: its input is whatever the device last sampled for it."""
+
+    setups: list[RowSetup] = field(default_factory=list)
+    growth: list[tuple[int, int, BlockId]] = field(default_factory=list)  # (row, index, block)
+    decode_rows: list[int] = field(default_factory=list)
+    decode_positions: list[int] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    prefix_groups: Sequence[tuple[int, Sequence[int]]] = ()  # (shared blocks, rows)
+
+
+@dataclass(slots=True)
+class StepResult:
+    tokens: list[int]  # For the decode rows, then the chunks that sample.
+    seconds: float

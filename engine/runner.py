@@ -1,0 +1,70 @@
+"""The two launches of a step, forward and sampling, over buffers whose addresses never change."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from twinpool.engine.inputs import InputLayout
+from twinpool.engine.llama import Llama
+from twinpool.engine.rope import cos_sin_table
+from twinpool.engine.rows import RowTables
+from twinpool.kernels.backend import Backend
+from twinpool.protocol.control import Capacity
+from twinpool.protocol.hashing import blocks_for
+
+
+class Runner:
+    """Neither launch reads a tensor on the host, so each can be captured in a CUDA graph."""
+
+    def __init__(
+        self,
+        model: Llama,
+        backend: Backend,
+        kv: Tensor,
+        capacity: Capacity,
+        buckets: Sequence[int],
+        padded: bool,
+    ) -> None:
+        config, device = model.config, kv.device
+        self._model, self._backend, self._kv = model, backend, kv
+        self._cos_sin = cos_sin_table(config, capacity.max_len, device)
+        blocks_per_row = blocks_for(capacity.max_len, capacity.block_size)
+        self.tables = RowTables(
+            capacity.rows, blocks_per_row, capacity.blocks, config.vocab_size, device
+        )
+        self.attention = backend.attention(
+            kv, self.tables.blocks, config.num_attention_heads, capacity.rows
+        )
+        self.layout = InputLayout(self.attention, capacity.rows, buckets, padded)
+        self.inputs = torch.zeros(self.layout.words, dtype=torch.int32, device=device)
+        self._sections = self.layout.sections(self.inputs)
+        self.hidden = torch.zeros(buckets[-1], config.hidden_size, dtype=kv.dtype, device=device)
+        self.sampled = torch.zeros(self.layout.most_samples, dtype=torch.int32, device=device)
+
+    def forward(self, tokens: int, mixed: bool) -> None:
+        inputs, table = self._sections, self.tables.blocks
+        ids, rows, positions = (
+            inputs.tokens[:tokens],
+            inputs.rows[:tokens],
+            inputs.positions[:tokens],
+        )
+        plan = inputs.attention_plan[: self.attention.plan_size(tokens, mixed)]
+        attention = self.attention.bind(plan, rows, positions, mixed)
+
+        def attend(qkv: Tensor, layer: int) -> Tensor:
+            queries = self._backend.rope_write_kv(
+                qkv, self._cos_sin, rows, positions, table, self._kv, layer
+            )
+            return attention(queries, layer)
+
+        ids = torch.where(ids < 0, self.tables.last_token.index_select(0, rows), ids)
+        self.hidden[:tokens] = self._model.forward(ids, attend)
+
+    def sample(self, samples: int) -> None:
+        inputs = self._sections
+        rows, positions = inputs.sample_rows[:samples], inputs.sample_positions[:samples]
+        logits = self._model.logits(self.hidden.index_select(0, inputs.sample_index[:samples]))
+        tokens = self._backend.sample(logits, rows, positions, self.tables.sampler)
+        self.tables.last_token.scatter_(0, rows.long(), tokens)
+        self.sampled[:samples] = tokens

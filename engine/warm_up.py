@@ -1,0 +1,83 @@
+"""Times steps of every size before the worker takes traffic, for the cost model to start from."""
+
+from twinpool.engine.engine import Engine
+from twinpool.engine.plan import Chunk, RowSetup, Step
+from twinpool.protocol.cost import LONGEST_STEP_S, Work, decode_work
+from twinpool.protocol.cost_fit import CostFitter
+from twinpool.protocol.hashing import blocks_for
+from twinpool.protocol.messages import Job, Sampling
+
+# A step longer than this is timed once: its noise is small, and start-up would pay for more.
+REPEAT_BELOW_S = 0.05
+
+
+def warm_up(engine: Engine) -> CostFitter:
+    capacity, on_gpu = engine.capacity, engine.device.type == "cuda"
+    pool_tokens = capacity.blocks * capacity.block_size
+    rows = min(capacity.rows, 64 if on_gpu else 8)
+    context = min(capacity.max_len, 1024 if on_gpu else 512)
+    depth = min(capacity.max_len, 8192 if on_gpu else 2048)
+    # Unwritten memory times wrongly: on a CPU its pages do not exist yet.
+    engine.kv[: blocks_for(min(pool_tokens, max(rows * context, depth)), capacity.block_size)] = 0.1
+    _exercise_sampler(engine)
+
+    samples: list[tuple[Work, float]] = []
+    for tokens in engine.buckets:
+        if samples and samples[-1][1] > LONGEST_STEP_S / 3:  # Linear from here, so spare the wait.
+            last_work, last_s = samples[-1]
+            samples.append((Work().with_chunk(0, tokens), last_s * tokens / last_work.tokens))
+        elif tokens <= min(rows, 8):
+            samples.append(time_step(engine, *synthetic_step(engine, rows=tokens, context=1)))
+        else:
+            samples.append(time_step(engine, *synthetic_step(engine, chunk=tokens)))
+    chunk = min(engine.buckets[-1], depth, 512 if on_gpu else 32)
+    many = min(capacity.rows, 128 if on_gpu else 16)
+    for shape in (
+        {"rows": many, "context": 1},
+        {"rows": rows, "context": context},
+        {"chunk": chunk, "start": depth - chunk},
+    ):
+        samples.append(time_step(engine, *synthetic_step(engine, **shape)))
+    return CostFitter(engine.buckets, engine.padded, samples)
+
+
+def synthetic_step(
+    engine: Engine, rows: int = 0, context: int = 1, chunk: int = 0, start: int = 0
+) -> tuple[Step, Work]:
+    """`rows` decoding at `context`, and `chunk` prompt tokens from `start`. It overwrites KV."""
+    capacity, vocab = engine.capacity, engine.model.config.vocab_size
+    step, work, next_block = Step(), decode_work(rows, rows * context), 0
+
+    def add_row(length: int) -> int:
+        nonlocal next_block
+        first, row = next_block, len(step.setups)
+        next_block += blocks_for(length, capacity.block_size)
+        blocks = [block % capacity.blocks for block in range(first, next_block)]
+        step.setups.append(RowSetup(row, Job(length, length + 1), blocks, row % vocab, None))
+        return row
+
+    step.decode_rows = [add_row(context) for _ in range(rows)]
+    step.decode_positions = [context - 1] * rows
+    while chunk and len(step.setups) < capacity.rows:  # A short model needs several prompts.
+        count = min(chunk, capacity.max_len - start)
+        tokens = [position * 7919 % vocab for position in range(count)]
+        step.chunks.append(Chunk(add_row(start + count), start, tokens, samples=True))
+        work = work.with_chunk(start, count)
+        chunk -= count
+    return step, work
+
+
+def time_step(engine: Engine, step: Step, work: Work) -> tuple[Work, float]:
+    seconds = engine.launcher.launch(step).result().seconds
+    if seconds < REPEAT_BELOW_S:
+        seconds = min(seconds, engine.launcher.launch(step).result().seconds)
+    return work, seconds
+
+
+def _exercise_sampler(engine: Engine) -> None:
+    """Load the code behind filters and penalties, which the first request would wait for."""
+    step, _ = synthetic_step(engine, rows=1)
+    sampling = Sampling(temperature=1.0, top_k=5, top_p=0.9, repetition_penalty=1.1)
+    step.setups[0].job = Job(1, 2, sampling)
+    step.setups[0].history = [0]
+    engine.launcher.launch(step).result()

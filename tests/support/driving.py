@@ -1,0 +1,63 @@
+"""Drives a real engine with the production scheduler, with no process or socket."""
+
+from collections import deque
+
+from twinpool.decode_worker.policy import DecodePolicy
+from twinpool.engine.engine import Engine
+from twinpool.prefill_worker.policy import PrefillPolicy
+from twinpool.protocol.checkpoint import open_checkpoint
+from twinpool.protocol.cost import CostProfile, Targets
+from twinpool.protocol.hashing import extend_hashes
+from twinpool.protocol.messages import Commands, Job, Sampling, Submit
+from twinpool.protocol.settings import Device, Dtype, EngineSettings, ModelSettings
+from twinpool.worker.policies import Resources
+from twinpool.worker.scheduler import Scheduler
+
+
+def build_engine(model, block_size=16, backend=None, padded=None, **settings):
+    defaults = {
+        "device": Device.CPU,
+        "dtype": Dtype.FLOAT32,
+        "max_num_seqs": 12,
+        "max_num_batched_tokens": 40,
+        "kv_cache_tokens": 4096,
+    }
+    checkpoint = open_checkpoint(ModelSettings(str(model), block_size=block_size), weights=True)
+    engine = Engine(checkpoint, EngineSettings(**defaults | settings), 0, backend, padded)
+    engine.kv[:] = float("nan")  # Whatever was never written must never count.
+    return engine
+
+
+class Driver:
+    def __init__(self, engine):
+        self.engine, self.steps = engine, []
+        cost = CostProfile((engine.buckets[-1],), (1e-3,), True, 0, 0, 0, 1, Targets(1, 1))
+        resources = Resources(engine.capacity, 1.0)
+        self.scheduler = Scheduler(
+            resources, PrefillPolicy(resources), DecodePolicy(resources), cost
+        )
+        self.client = self.scheduler.connect()
+        self.attempts = 0
+
+    def generate(self, prompts, count, sampling=None, prompt_len=None):
+        """Always launches a step before it reads the one before."""
+        submits = []
+        for prompt in prompts:
+            self.attempts += 1
+            hashes = []
+            extend_hashes(hashes, prompt, self.engine.capacity.block_size, b"", len(prompt))
+            job = Job(prompt_len or len(prompt), len(prompt) + count, sampling or Sampling())
+            submits.append(Submit(self.attempts, job, list(prompt), hashes))
+        assert self.scheduler.handle(
+            self.client, Commands(self.client.commands_seen + 1, submits), 0
+        )
+        running = deque()
+        while self.client.sequences or running:
+            while len(running) < 2 and (step := self.scheduler.plan(0)):
+                self.steps.append(step)
+                running.append(self.engine.launcher.launch(step))
+            self.scheduler.complete(running.popleft().result().tokens, 0)
+        sent = self.client.tokens
+        return [
+            [token for attempt, _, token in sent if attempt == each.attempt] for each in submits
+        ]

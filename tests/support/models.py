@@ -1,0 +1,79 @@
+"""Tiny checkpoints saved by transformers, and transformers' own answers on any checkpoint."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 384
+BOS, EOS = 1, 2
+TEMPLATE = (
+    "t1{% for message in messages %} {{ message.content }} t3{% endfor %}"
+    "{% if add_generation_prompt %} t4{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def write_model(folder, model_type="llama", seed=0, **overrides):
+    """Sharded, with one word for each token, so that text shows the ids."""
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 4096,
+        "rope_parameters": LLAMA3_ROPE,
+        "initializer_range": 0.15,  # Large enough that attention decides the answer.
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **settings | overrides)
+    )
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data.uniform_(0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size=sum(p.nbytes for p in model.parameters()) // 2)
+    words = {f"t{i}": i for i in range(model.config.vocab_size)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="t0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def random_prompt(length, seed=None, vocab=VOCAB):
+    return random.Random(seed).choices(range(5, vocab), k=length)
+
+
+class Reference:
+    def __init__(self, model, dtype=torch.float32, device="cpu"):
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+        self.model.generation_config.eos_token_id = None
+
+    def greedy(self, prompt, count, **options):
+        ids = torch.tensor([prompt], device=self.model.device)
+        output = self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=count,
+            do_sample=False,
+            **options,
+        )
+        return output[0, len(prompt) :].tolist()
+
+    @torch.inference_mode()
+    def logits(self, prompt):
+        return self.model(torch.tensor([prompt], device=self.model.device)).logits[0].float()

@@ -1,0 +1,147 @@
+"""Starts real twinpool processes, and talks to them as a user would."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+
+ROOT = Path(__file__).parents[2]
+TWINPOOL = [sys.executable, "-P", "-m", "twinpool"]
+
+
+def wait_for(condition, within_s=30.0):
+    deadline_s = time.monotonic() + within_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline_s, "waited too long"
+        time.sleep(0.02)
+    return value
+
+
+def together(call, items):
+    items = list(items)
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(call, items))
+
+
+def free_port():
+    """One whose next port is free too, below the range that the kernel hands out."""
+    while True:
+        port = 20000 + int.from_bytes(os.urandom(2)) % 12000
+        try:
+            with socket.create_server(("127.0.0.1", port)):
+                socket.create_server(("127.0.0.1", port + 1)).close()
+            return port
+        except OSError:
+            continue
+
+
+def environment(**extra):
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return inherited | {"PYTHONPATH": os.pathsep.join(paths)} | extra
+
+
+def run(*arguments, **extra):
+    command = [*TWINPOOL, *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment(**extra), capture_output=True, text=True, timeout=240
+    )
+
+
+class Process:
+    def __init__(self, *arguments, command=TWINPOOL, env=None, cwd=None):
+        self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed on exit)
+        self.popen = subprocess.Popen(
+            [*command, *map(str, arguments)],
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            env=env or environment(),
+            cwd=cwd,
+        )
+        self.pid = self.popen.pid
+
+    @property
+    def log(self):
+        return Path(self._output.name).read_text()
+
+    def expect(self, pattern, within_s=240):
+        def found():
+            exited = self.popen.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not exited, self.log
+            return match
+
+        return wait_for(found, within_s)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.popen.kill()
+        self.popen.wait()
+        print(self.log)  # pytest shows it beside a failure.
+        self._output.close()
+
+
+class Server:
+    def __init__(self, url, process=None, api_key="none"):
+        self.url, self.process = url, process
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1", api_key=api_key, max_retries=0, timeout=120
+        )
+        self.model = self.client.models.list().data[0].id
+
+    def http(self, path, body=None, headers=None):
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"content-type": "application/json"} | (headers or {})
+        try:
+            with urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers)
+            ) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def cluster(self):
+        return json.loads(self.http("/admin/cluster")[1])
+
+    def workers(self, role=None):
+        return [each for each in self.cluster()["workers"] if role in (None, each["role"])]
+
+    def total(self, counter, role=None):
+        return sum(worker[counter] for worker in self.workers(role))
+
+    def wait_ready(self, count):
+        wait_for(lambda: [each["state"] for each in self.workers()] == ["ready"] * count, 120)
+
+    def complete(self, prompt, count, extra=None, **options):
+        extra = {"ignore_eos": True, "return_token_ids": True} | (extra or {})
+        options.setdefault("temperature", 0)
+        return self.client.completions.create(
+            model=self.model, prompt=prompt, max_tokens=count, extra_body=extra, **options
+        )
+
+    def tokens(self, prompt, count, extra=None, **options):
+        return self.complete(prompt, count, extra, **options).choices[0].token_ids
+
+    def assert_clean(self):
+        gauges = ("blocks_held", "leases", "pulls", "requests")
+        wait_for(lambda: not any(worker[name] for worker in self.workers() for name in gauges))
+        assert len(self.tokens([5, 6, 7], 2)) == 2
+
+
+@contextmanager
+def serve(model, *flags, device="cpu", **options):
+    with Process("serve", model, "--port", 0, "--device", device, *flags, **options) as process:
+        yield Server(process.expect(r"ready at (\S+)")[1], process)
