@@ -1,0 +1,120 @@
+"""The reader's side of a transfer: which pulls wait, which are open, and which are given up.
+
+A transport may be unable to cancel. So an open pull holds its target blocks until the transport
+reports, even when nobody wants it any more: those blocks are the quarantine.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Generic, NamedTuple, TypeVar
+
+from twinpool.kv_transfer.leases import BlockHolder
+from twinpool.protocol.messages import BlockId, WorkerId
+
+Owner = TypeVar("Owner", bound=Hashable)
+
+
+class Pull(NamedTuple):
+    id: int
+    peer: WorkerId
+    source: list[BlockId]
+    target: list[BlockId]
+
+
+class PullDone(NamedTuple):
+    """The transport will write no more to this pull's blocks."""
+
+    id: int
+    peer: WorkerId
+    ok: bool
+
+
+@dataclass(slots=True)
+class Wanted(Generic[Owner]):
+    pull: Pull
+    owner: Owner | None  # None once given up.
+
+
+@dataclass(slots=True)
+class Lane(Generic[Owner]):
+    """The pulls from one peer."""
+
+    progressed_at_s: float
+    waiting: deque[Wanted[Owner]] = field(default_factory=deque)
+    open: dict[int, Wanted[Owner]] = field(default_factory=dict)
+    open_blocks: int = 0
+
+
+class Pulls(Generic[Owner]):
+    def __init__(self, pool: BlockHolder, most_open_blocks: int, timeout_s: float) -> None:
+        self._pool = pool
+        self._most_open_blocks = most_open_blocks  # Per peer, which bounds the quarantine.
+        self._timeout_s = timeout_s
+        self._lanes: dict[WorkerId, Lane[Owner]] = {}
+        self._ids = count()
+
+    def __len__(self) -> int:
+        return sum(len(lane.waiting) + len(lane.open) for lane in self._lanes.values())
+
+    @property
+    def quarantined_blocks(self) -> int:
+        open_pulls = (wanted for lane in self._lanes.values() for wanted in lane.open.values())
+        return sum(len(wanted.pull.target) for wanted in open_pulls if wanted.owner is None)
+
+    def add(
+        self, owner: Owner, peer: WorkerId, source: list[int], target: list[int], now_s: float
+    ) -> None:
+        lane = self._lanes.setdefault(peer, Lane(now_s))
+        for start in range(0, len(source), self._most_open_blocks):
+            part = slice(start, start + self._most_open_blocks)
+            lane.waiting.append(
+                Wanted(Pull(next(self._ids), peer, source[part], target[part]), owner)
+            )
+
+    def take(self) -> list[Pull]:
+        """Open as many as each peer's cap allows."""
+        opened = []
+        for lane in self._lanes.values():
+            while lane.waiting:
+                pull = lane.waiting[0].pull
+                if lane.open_blocks + len(pull.target) > self._most_open_blocks:
+                    break
+                self._pool.hold(pull.target)
+                lane.open[pull.id] = lane.waiting.popleft()
+                lane.open_blocks += len(pull.target)
+                opened.append(pull)
+        return opened
+
+    def close(self, done: PullDone, now_s: float) -> Wanted[Owner]:
+        lane = self._lanes[done.peer]
+        wanted = lane.open.pop(done.id)
+        lane.open_blocks -= len(wanted.pull.target)
+        lane.progressed_at_s = now_s
+        self._pool.release(wanted.pull.target)
+        self._drop_if_empty(done.peer)
+        return wanted
+
+    def give_up(self, owner: Owner, peer: WorkerId) -> None:
+        if lane := self._lanes.get(peer):
+            lane.waiting = deque(wanted for wanted in lane.waiting if wanted.owner != owner)
+            for wanted in lane.open.values():
+                if wanted.owner == owner:
+                    wanted.owner = None
+            self._drop_if_empty(peer)
+
+    def stalled_owners(self, now_s: float) -> list[Owner]:
+        """Those who wait on a peer that has completed nothing for the whole timeout."""
+        owners = [
+            wanted.owner
+            for lane in self._lanes.values()
+            if now_s - lane.progressed_at_s >= self._timeout_s
+            for wanted in (*lane.open.values(), *lane.waiting)
+            if wanted.owner is not None
+        ]
+        return list(dict.fromkeys(owners))
+
+    def _drop_if_empty(self, peer: WorkerId) -> None:
+        if not self._lanes[peer].open and not self._lanes[peer].waiting:
+            del self._lanes[peer]
