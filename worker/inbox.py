@@ -1,0 +1,24 @@
+"""How other threads hand work to the step loop, and wake it."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0, os.EFD_NONBLOCK)
+        self._calls: deque[Callable[[], None]] = deque()
+
+    def post(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        self.wake()
+
+    def wake(self, *_: object) -> None:
+        os.eventfd_write(self.fd, 1)
+
+    def run_posted(self) -> None:
+        """Call when `fd` is readable."""
+        os.eventfd_read(self.fd)
+        while self._calls:
+            self._calls.popleft()()

@@ -1,0 +1,120 @@
+"""The step loop: read what has finished, launch what is next, and talk while the device works."""
+
+import math
+import os
+import time
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
+
+import zmq
+
+from twinpool.engine.engine import Engine
+from twinpool.engine.plan import StepResult
+from twinpool.kv_transfer.endpoint import Door, Endpoint
+from twinpool.kv_transfer.pulls import PullDone
+from twinpool.protocol.control import HEARTBEAT_S, Directive, Heartbeat, Join, LinkStatus
+from twinpool.protocol.cost_fit import CostFitter
+from twinpool.protocol.messages import WorkerId
+from twinpool.protocol.settings import WorkerSettings
+from twinpool.worker.control import ControlStream, Dialer
+from twinpool.worker.inbox import Inbox
+from twinpool.worker.links import Sessions
+from twinpool.worker.scheduler import Scheduler
+
+
+class StepLoop:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        engine: Engine,
+        fitter: CostFitter,
+        scheduler: Scheduler,
+        door: Door,
+    ) -> None:
+        self._settings, self._engine, self._card = settings, engine, door.card
+        self._fitter, self._scheduler = fitter, scheduler
+        self._role = settings.role
+        self._inbox = Inbox()
+        self._poller = zmq.Poller()
+        self._poller.register(self._inbox.fd, zmq.POLLIN)
+        self._sessions = Sessions(scheduler, self._poller)
+        self._running: deque[Future[StepResult]] = deque()
+        self._links: dict[WorkerId, LinkStatus] = {}
+        self._next_beat_s = self._planned_at_s = 0.0
+        self._endpoint = Endpoint(
+            door,
+            engine.kv,
+            engine.capacity.blocks + 1,
+            settings.transfer,
+            lambda event: self._inbox.post(partial(self._on_transfer, event)),
+        )
+
+    def run(self) -> None:
+        Dialer(
+            self._settings.coordinators,
+            self._join,
+            lambda *directive: self._inbox.post(partial(self._on_directive, *directive)),
+        )
+        while True:
+            self._wait()
+            self._read_finished_steps()
+            self._launch()
+            for pull in self._scheduler.decode.take_pulls():
+                self._endpoint.pull(pull)
+            self._beat()
+            self._sessions.send_reports()
+
+    def _wait(self) -> None:
+        now_s, launch_s = time.monotonic(), self._scheduler.next_launch_s()
+        # A launch time that has passed found nothing to run, and only an event can change that.
+        wake_s = min(self._next_beat_s, launch_s if launch_s > self._planned_at_s else math.inf)
+        readable = dict(self._poller.poll(max(0, math.ceil((wake_s - now_s) * 1e3))))
+        if self._inbox.fd in readable:
+            self._inbox.run_posted()
+        self._sessions.receive(readable)
+
+    def _read_finished_steps(self) -> None:
+        while self._running and self._running[0].done():
+            result = self._running.popleft().result()
+            work = self._scheduler.complete(result.tokens, time.monotonic())
+            self._fitter.observe(work, result.seconds)
+            self._scheduler.cost = self._fitter.profile
+
+    def _launch(self) -> None:
+        while True:
+            self._planned_at_s = now_s = time.monotonic()
+            if now_s < self._scheduler.next_launch_s() or not (step := self._scheduler.plan(now_s)):
+                return
+            self._running.append(self._engine.launcher.launch(step))
+            self._running[-1].add_done_callback(self._inbox.wake)
+
+    def _beat(self) -> None:
+        now_s = time.monotonic()
+        if now_s >= self._next_beat_s:
+            self._next_beat_s = now_s + HEARTBEAT_S
+            self._scheduler.expire(now_s)
+            self._sessions.send_heartbeat(self._heartbeat())
+
+    def _heartbeat(self) -> Heartbeat:
+        return Heartbeat(self._role, self._scheduler.cost, list(self._links.values()))
+
+    def _join(self) -> Join:
+        engine = self._engine
+        device = engine.device.type
+        return Join(
+            self._card, os.getpid(), device, engine.fingerprint, engine.capacity, self._heartbeat()
+        )
+
+    def _on_directive(self, stream: ControlStream, directive: Directive | None) -> None:
+        self._sessions.obey(stream, directive)
+        peers = self._sessions.peers()
+        self._endpoint.set_peers(peers)
+        self._links = {card.id: self._links[card.id] for card in peers if card.id in self._links}
+
+    def _on_transfer(self, event: PullDone | LinkStatus) -> None:
+        if isinstance(event, PullDone):
+            self._scheduler.decode.pull_done(event, time.monotonic())
+        elif any(card.id == event.peer for card in self._sessions.peers()):
+            self._links[event.peer] = event
+            self._next_beat_s = 0.0

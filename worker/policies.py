@@ -1,0 +1,72 @@
+"""What the scheduler asks of the two roles' policies.
+
+Every worker holds both. Its role only says which kind of attempt coordinators send it, so the
+requests that it already has run to their end when the role changes.
+"""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from twinpool.engine.plan import Step
+from twinpool.kv_transfer.pulls import Pull, PullDone
+from twinpool.protocol.control import Capacity
+from twinpool.protocol.cost import CostProfile, Work
+from twinpool.protocol.messages import (
+    AttemptId,
+    Confirm,
+    Counters,
+    FirstToken,
+    Load,
+    Offer,
+    Submit,
+)
+from twinpool.worker.memory import Memory
+from twinpool.worker.prompts import PromptQueue
+from twinpool.worker.sequence import Client, Sequence
+
+
+@dataclass(slots=True)
+class Resources:
+    capacity: Capacity
+    transfer_timeout_s: float
+    counters: Counters = field(default_factory=Counters)
+    memory: Memory = field(init=False)
+    prompts: PromptQueue = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.memory = Memory(self.capacity)
+        self.prompts = PromptQueue(self.memory)
+
+
+class Policy(Protocol):
+    def admit(self, seq: Sequence, submit: Submit) -> bool: ...
+
+    def end(self, seq: Sequence) -> None: ...
+
+    def expire(self, now_s: float) -> None: ...
+
+    def describe(self, load: Load) -> None: ...
+
+
+class Prefilling(Policy, Protocol):
+    def offer(self, seq: Sequence, written: int, now_s: float) -> None: ...
+
+    def confirm(self, client: Client, attempt: AttemptId) -> None: ...
+
+    def revoke(self, client: Client, attempt: AttemptId | None) -> None: ...
+
+
+class Decoding(Policy, Protocol):
+    def fill(self, step: Step) -> tuple[Work, list[Sequence]]: ...
+
+    def step_budget_s(self, work: Work, cost: CostProfile) -> float: ...
+
+    def start_decoding(self, seq: Sequence) -> None: ...
+
+    def receive(
+        self, seq: Sequence, message: Offer | FirstToken | Confirm, now_s: float
+    ) -> None: ...
+
+    def take_pulls(self) -> list[Pull]: ...
+
+    def pull_done(self, done: PullDone, now_s: float) -> None: ...

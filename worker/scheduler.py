@@ -1,0 +1,193 @@
+"""A worker's decisions, with no tensor, socket or clock.
+
+Commands come in through `handle`. `plan` gives the next step, and `complete` takes the oldest
+launched step's tokens. `reports` gives what to tell each coordinator. A worker never queues for
+memory: what it cannot hold goes back to the coordinator, as does what it preempts.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from twinpool.engine.plan import MOST_IN_FLIGHT, Step
+from twinpool.protocol.cost import CostProfile, Work
+from twinpool.protocol.messages import (
+    Abort,
+    Accepted,
+    Cause,
+    Command,
+    Commands,
+    Load,
+    ReadsDone,
+    Report,
+    Returned,
+    Submit,
+)
+from twinpool.worker.policies import Decoding, Policy, Prefilling, Resources
+from twinpool.worker.sequence import Client, Sequence, State
+
+# The next step is planned this long before the running one should end, and no sooner, so that it
+# can still take in a prompt that has just arrived.
+LEAD_S = 0.01
+LEAD_SHARE = 0.2
+
+
+@dataclass(slots=True)
+class Launched:
+    work: Work
+    predicted_s: float
+    sampled: list[Sequence]
+    written: list[tuple[Sequence, int]]  # Each chunk's sequence and end.
+
+
+class Scheduler:
+    def __init__(
+        self, resources: Resources, prefill: Prefilling, decode: Decoding, cost: CostProfile
+    ) -> None:
+        self.resources, self.prefill, self.decode = resources, prefill, decode
+        self.cost = cost
+        self.clients: list[Client] = []
+        self.in_flight: deque[Launched] = deque()
+        self._running_since_s = 0.0
+
+    def connect(self) -> Client:
+        cached = self.resources.memory.pool.cached_hashes()
+        self.clients.append(Client(cache_changes=dict.fromkeys(cached, True)))
+        return self.clients[-1]
+
+    def disconnect(self, client: Client) -> None:
+        for seq in list(client.sequences.values()):
+            self._policy(seq).end(seq)
+        self.prefill.revoke(client, None)
+        self.clients.remove(client)
+
+    def handle(self, client: Client, message: Commands, now_s: float) -> bool:
+        """False if an earlier message was lost, after which the session must end."""
+        if message.serial != client.commands_seen + 1:
+            return False
+        client.commands_seen = message.serial
+        for command in message.commands:
+            self._obey(client, command, now_s)
+        return True
+
+    def _obey(self, client: Client, command: Command, now_s: float) -> None:
+        seq = client.sequences.get(command.attempt)
+        if isinstance(command, Submit):
+            self._admit(client, command, now_s)
+        elif isinstance(command, Abort):
+            self.prefill.revoke(client, command.attempt)
+            if seq:
+                self._policy(seq).end(seq)
+        elif isinstance(command, ReadsDone):
+            self.prefill.confirm(client, command.attempt)
+        elif seq and seq.state is State.RECEIVING:
+            self.decode.receive(seq, command, now_s)
+
+    def _admit(self, client: Client, submit: Submit, now_s: float) -> None:
+        seq = Sequence(
+            client,
+            submit.attempt,
+            submit.job,
+            submit.tokens,
+            submit.hashes,
+            due_s=now_s + submit.due_in_s,
+            rank_s=now_s + submit.rank_in_s,
+            patience_s=submit.ttft_s,
+            hands_off=submit.offer_from_block is not None,
+        )
+        if self._policy(seq).admit(seq, submit):
+            client.events.append(Accepted(seq.attempt, seq.cached_blocks))
+        else:
+            client.events.append(Returned(seq.attempt, Cause.NO_ROOM))
+
+    def _policy(self, seq: Sequence) -> Policy:
+        return self.prefill if seq.hands_off else self.decode
+
+    def next_launch_s(self) -> float:
+        """When `plan` is next worth calling."""
+        if len(self.in_flight) >= MOST_IN_FLIGHT:
+            return float("inf")
+        if not self.in_flight:
+            return float("-inf")
+        predicted_s = self.in_flight[0].predicted_s
+        return self._running_since_s + predicted_s - max(LEAD_S, LEAD_SHARE * predicted_s)
+
+    def plan(self, now_s: float) -> Step | None:
+        step, prompts = Step(), self.resources.prompts
+        work, sampled = self.decode.fill(step)
+        written = []
+        if prompts:
+            budget_s = self.decode.step_budget_s(work, self.cost)
+            work, chunked = prompts.fill(step, work, self.cost, budget_s, now_s)
+            for seq, chunk in zip(chunked, step.chunks, strict=True):
+                written.append((seq, seq.launched))
+                if chunk.samples:
+                    sampled.append(seq)
+                    if not seq.hands_off:
+                        self.decode.start_decoding(seq)
+        if not work.tokens:
+            return None
+        if not self.in_flight:
+            self._running_since_s = now_s
+        self.in_flight.append(Launched(work, self.cost.step_s(work), sampled, written))
+        self.resources.memory.step_launched()
+        counters = self.resources.counters
+        counters.steps += 1
+        counters.decode_tokens += len(step.decode_rows)
+        counters.prefill_tokens += work.tokens - len(step.decode_rows)
+        return step
+
+    def complete(self, tokens: list[int], now_s: float) -> Work:
+        launched, memory = self.in_flight.popleft(), self.resources.memory
+        self._running_since_s = now_s
+        memory.step_completed()
+        for seq, written in launched.written:
+            if seq.state is not State.ENDED:
+                memory.publish(seq, written)
+                if seq.hands_off:
+                    self.prefill.offer(seq, written, now_s)
+        block_size, ended = memory.block_size, State.ENDED
+        for seq, token in zip(launched.sampled, tokens, strict=True):
+            if seq.state is ended:
+                continue
+            position, job = len(seq.tokens), seq.job
+            seq.tokens.append(token)
+            seq.client.tokens.append((seq.attempt, position, token))
+            if not position % block_size:
+                memory.publish(seq, position)
+            if token in job.stop_ids or position + 1 >= job.max_len or seq.hands_off:
+                self._policy(seq).end(seq)
+        return launched.work
+
+    def expire(self, now_s: float) -> None:
+        self.prefill.expire(now_s)
+        self.decode.expire(now_s)
+
+    def load(self, now_s: float) -> Load:
+        memory = self.resources.memory
+        ends_s = self._running_since_s + sum(launched.predicted_s for launched in self.in_flight)
+        load = Load(
+            free_blocks=memory.pool.free,
+            free_rows=len(memory.free_rows),
+            blocks_held=memory.pool.held,
+            busy_s=max(0.0, ends_s - now_s),
+            prompts=self.resources.prompts.describe(self.cost, now_s),
+            counters=self.resources.counters,
+        )
+        self.prefill.describe(load)
+        self.decode.describe(load)
+        return load
+
+    def reports(self, now_s: float) -> Iterator[tuple[Client, Report]]:
+        changes, load = self.resources.memory.pool.take_changes(), self.load(now_s)
+        for client in self.clients.copy():
+            client.reports_sent += 1
+            report = Report(
+                client.reports_sent,
+                client.tokens,
+                client.events,
+                client.cache_changes | changes,
+                load,
+            )
+            client.tokens, client.events, client.cache_changes = [], [], {}
+            yield client, report

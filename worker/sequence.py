@@ -1,0 +1,47 @@
+"""A worker's record of one attempt, and of the coordinator that sent it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from twinpool.protocol.hashing import BlockHash
+from twinpool.protocol.messages import AttemptId, BlockId, Event, Job
+
+
+class State(Enum):
+    RECEIVING = auto()
+    PREFILLING = auto()
+    DECODING = auto()
+    ENDED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Client:
+    """One session with one coordinator, and what has yet to be reported to it."""
+
+    sequences: dict[AttemptId, "Sequence"] = field(default_factory=dict)
+    tokens: list[tuple[AttemptId, int, int]] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    cache_changes: dict[BlockHash, bool] = field(default_factory=dict)
+    commands_seen: int = 0
+    reports_sent: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """`cached_blocks * block_size <= launched`, and `launched` may run ahead of `tokens`."""
+
+    client: Client
+    attempt: AttemptId
+    job: Job
+    tokens: list[int]
+    hashes: list[BlockHash]
+    due_s: float
+    rank_s: float
+    patience_s: float  # How far it drops back in the queue once it cannot be on time.
+    hands_off: bool  # Another worker generates; this one only fills the prompt's blocks.
+    state: State = State.PREFILLING
+    row: int = -1
+    blocks: list[BlockId] = field(default_factory=list)
+    cached_blocks: int = 0  # Leading blocks that came from the cache or were published to it.
+    launched: int = 0  # Tokens whose KV is written, or will be by a launched step.
+    on_device: bool = False  # Its row of the device tables has been set up.
