@@ -1,0 +1,44 @@
+"""Puts the routes together."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.exceptions import HTTPException
+
+from twinpool.coordinator.api.admin import admin_routes
+from twinpool.coordinator.api.openai import openai_routes
+from twinpool.coordinator.api.openai_replies import error_response
+from twinpool.coordinator.dispatcher import Dispatcher
+from twinpool.coordinator.generation import Generator
+from twinpool.coordinator.metrics import ClusterCollector
+from twinpool.coordinator.request import RequestError
+
+
+def build_app(generator: Generator, dispatcher: Dispatcher, model_name: str) -> FastAPI:
+    app = FastAPI(title="Twinpool", openapi_url=None)
+    app.include_router(openai_routes(generator, model_name))
+    app.include_router(admin_routes(dispatcher))
+    registry = CollectorRegistry()
+    registry.register(ClusterCollector(dispatcher))
+
+    @app.get("/health")
+    async def health() -> Response:
+        if dispatcher.roster.homes():
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "no worker is ready"}, 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(RequestError)
+    async def refuse(_: Request, error: RequestError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(_: Request, error: HTTPException) -> Response:
+        response = error_response(RequestError(error.status_code, error.detail))
+        response.headers.update(error.headers or {})
+        return response
+
+    return app

@@ -1,0 +1,117 @@
+"""OpenAI's reply shapes. A streamed token is spliced between bytes prepared once per request."""
+
+import secrets
+import time
+from typing import Any
+
+from msgspec.json import encode
+from starlette.responses import Response
+
+from twinpool.coordinator.api.openai_requests import Common
+from twinpool.coordinator.generation import Generation, Piece
+from twinpool.coordinator.request import Finish, RequestError
+
+FINISH_JSON = {finish: encode(finish) for finish in (None, *Finish)}
+DONE = b"data: [DONE]\n\n"
+
+
+def error_body(error: RequestError) -> bytes:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.status == 429 else kind
+    return encode(
+        {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+    )
+
+
+def error_response(error: RequestError) -> Response:
+    headers = {"retry-after": "1"} if error.status in (429, 503) else None
+    return Response(error_body(error), error.status, headers, "application/json")
+
+
+class CompletionDialect:
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    error = staticmethod(error_response)
+
+    def __init__(self, generation: Generation, model: str, body: Common) -> None:
+        self._generation, self._token_ids = generation, body.return_token_ids
+        self._include_usage = body.stream_options and body.stream_options.include_usage
+        self._header: dict[str, Any] = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        usage = {"usage": None} if self._include_usage else {}
+        opening = b"data: " + encode(self._header | usage)[:-1].replace(b"%", b"%%")
+        self._event = (
+            opening + b',"choices":[{"index":%d,%b,"logprobs":null,"finish_reason":%b}]}\n\n'
+        )
+
+    def events(self, pieces: list[Piece]) -> bytes:
+        body = b""
+        for index, text, finish, token in pieces:
+            if text or finish or self._token_ids:
+                delta = self._delta(index, text)
+                if self._token_ids:
+                    delta += b',"token_ids":[%d]' % token
+                body += self._event % (index, delta, FINISH_JSON[finish])
+        return body
+
+    def last_events(self) -> bytes:
+        if not self._include_usage:
+            return DONE
+        return (
+            b"data: %b\n\n" % encode(self._header | {"choices": [], "usage": self._usage()}) + DONE
+        )
+
+    def error_event(self, error: RequestError) -> bytes:
+        return b"data: %b\n\n" % error_body(error) + DONE
+
+    def whole(self, pieces: list[Piece]) -> bytes:
+        texts: list[list[str]] = [[] for _ in self._generation.requests]
+        finishes = {}
+        for index, text, finish, _ in pieces:
+            texts[index].append(text)
+            finishes[index] = finish
+        choices = [
+            {"index": index, **self._content("".join(parts))}
+            | {"logprobs": None, "finish_reason": finishes[index]}
+            for index, parts in enumerate(texts)
+        ]
+        if self._token_ids:
+            for choice, request in zip(choices, self._generation.requests, strict=True):
+                choice["token_ids"] = request.tokens[request.job.prompt_len :]
+        body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return encode(self._header | body)
+
+    def _delta(self, index: int, text: str) -> bytes:
+        return b'"text":' + encode(text)
+
+    def _content(self, text: str) -> dict[str, Any]:
+        return {"text": text}
+
+    def _usage(self) -> dict[str, Any]:
+        prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
+        }
+
+
+class ChatDialect(CompletionDialect):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, generation: Generation, model: str, body: Common) -> None:
+        super().__init__(generation, model, body)
+        self._begun: set[int] = set()
+
+    def _delta(self, index: int, text: str) -> bytes:
+        if index in self._begun:
+            return b'"delta":{"content":%b}' % encode(text)
+        self._begun.add(index)
+        return b'"delta":{"role":"assistant","content":%b}' % encode(text)
+
+    def _content(self, text: str) -> dict[str, Any]:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}

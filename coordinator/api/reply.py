@@ -1,0 +1,77 @@
+"""Sends a generation to its client, whole or as server-sent events, in any dialect.
+
+It speaks ASGI directly: a token's path from the dispatcher to the socket has no other layer.
+"""
+
+import asyncio
+from typing import Protocol
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from twinpool.coordinator.generation import Generation, Generator, Piece
+from twinpool.coordinator.request import RequestError
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold tokens back.
+]
+
+
+class Dialect(Protocol):
+    def events(self, pieces: list[Piece]) -> bytes: ...
+
+    def last_events(self) -> bytes: ...
+
+    def error_event(self, error: RequestError) -> bytes: ...
+
+    def whole(self, pieces: list[Piece]) -> bytes: ...
+
+    def error(self, error: RequestError) -> Response: ...
+
+
+class Reply(Response):
+    def __init__(
+        self, generator: Generator, generation: Generation, dialect: Dialect, stream: bool
+    ) -> None:
+        super().__init__()
+        self._generator, self._generation = generator, generation
+        self._dialect, self._stream = dialect, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch_client(receive))
+        try:
+            # The status waits for the first token, so that a failure until then is a real error.
+            pieces = await self._generation.take()
+            if self._stream:
+                await self._send_events(pieces, send)
+                return
+            while more := await self._generation.take():
+                pieces += more
+            whole = Response(self._dialect.whole(pieces), media_type="application/json")
+            await whole(scope, receive, send)
+        except RequestError as error:
+            await self._dialect.error(error)(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._generator.cancel(self._generation)
+
+    async def _send_events(self, pieces: list[Piece], send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        events, take = self._dialect.events, self._generation.take
+        try:
+            while pieces:
+                if body := events(pieces):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                pieces = await take()
+            last = self._dialect.last_events()
+        except RequestError as error:
+            last = self._dialect.error_event(error)
+        await send({"type": "http.response.body", "body": last})
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._generator.cancel(self._generation)
+        self._generation.fail(RequestError(499, "the client has left"))

@@ -1,0 +1,83 @@
+"""Everything that a coordinator decides, behind one door: worker messages in, messages out."""
+
+import logging
+from collections.abc import Iterator
+
+from twinpool.coordinator.dispatcher import Dispatcher
+from twinpool.coordinator.roster import Roster
+from twinpool.coordinator.view import WorkerView
+from twinpool.protocol.control import Directive, Fingerprint, Heartbeat, Join, Peers, WorkerState
+from twinpool.protocol.messages import Commands, Report
+from twinpool.protocol.settings import RoutingSettings
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.5
+Outgoing = Commands | Directive | None  # None ends the worker's session.
+
+
+class Cluster:
+    def __init__(self, fingerprint: Fingerprint, settings: RoutingSettings) -> None:
+        self.settings = settings
+        self.roster = Roster(fingerprint)
+        self.dispatcher = Dispatcher(self.roster, settings)
+        self._outgoing: list[tuple[WorkerView, Outgoing]] = []
+        self._ticked_s = float("inf")
+
+    def join(self, join: Join, now_s: float) -> WorkerView:
+        """Call only if the roster has no objection."""
+        if earlier := self.roster.workers.get(join.card.id):
+            self.lose(earlier, "it joined again", now_s)
+        worker = self.roster.add(join, now_s)
+        log.info("%s worker %s joined (pid %d)", worker.role, worker.id, worker.pid)
+        self._membership_changed(now_s)
+        return worker
+
+    def lose(self, worker: WorkerView, why: str, now_s: float) -> None:
+        if worker in self.roster:
+            log.warning("lost %s worker %s: %s", worker.role, worker.id, why)
+            self._outgoing.append((worker, None))
+            self.dispatcher.on_worker_lost(worker, now_s)
+            self._membership_changed(now_s)
+
+    def on_report(self, worker: WorkerView, report: Report, now_s: float) -> None:
+        if worker in self.roster and not self.dispatcher.on_report(worker, report, now_s):
+            self.lose(worker, "one of its reports was lost", now_s)
+
+    def on_heartbeat(self, worker: WorkerView, heartbeat: Heartbeat, now_s: float) -> None:
+        if worker not in self.roster:
+            return
+        links = worker.links
+        worker.take_heartbeat(heartbeat)
+        for link in worker.links.values():
+            if link.warning and link != links.get(link.peer):
+                log.warning("worker %s, from worker %s: %s", worker.id, link.peer, link.warning)
+        if links != worker.links or worker.state is WorkerState.LINKING:
+            self._membership_changed(now_s)
+
+    def tick(self, now_s: float) -> None:
+        """Call every TICK_S."""
+        overslept, self._ticked_s = now_s - self._ticked_s > 2 * TICK_S, now_s
+        for worker in list(self.roster.workers.values()):
+            if overslept:  # This process was the silent one, and has a backlog to read.
+                worker.heard_s = now_s
+            if (silent_s := now_s - worker.heard_s) > self.settings.worker_timeout_s:
+                self.lose(worker, f"it was silent for {silent_s:.1f} s", now_s)
+            elif worker.reports_seen:  # Even an empty message shows up a lost one before it.
+                self._outgoing.append((worker, worker.take_commands()))
+        self.dispatcher.tick(now_s)
+
+    def outgoing(self) -> Iterator[tuple[WorkerView, Outgoing]]:
+        """Drain after any call here or on the dispatcher."""
+        waiting, self._outgoing = self._outgoing, []
+        yield from waiting
+        for worker in self.dispatcher.take_addressed():
+            yield worker, worker.take_commands()
+
+    def _membership_changed(self, now_s: float) -> None:
+        self.roster.refresh()
+        for worker in self.roster.workers.values():
+            if (peers := self.roster.sources_for(worker)) != worker.told_peers:
+                worker.told_peers = peers
+                self._outgoing.append((worker, Peers(peers)))
+        self.dispatcher.dispatch(now_s)

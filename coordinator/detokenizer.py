@@ -1,0 +1,64 @@
+"""Text out: turns tokens into text as they come, and cuts it at a stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+# Some tokenizers drop the space before a first token, so the stream starts inside the prompt.
+CONTEXT_TOKENS = 4
+REPLACEMENT = "\ufffd"
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int], prompt: list[int]) -> None:
+        self._tokenizer, self._skipped = tokenizer, skipped
+        context = [token for token in prompt[-CONTEXT_TOKENS:] if token not in skipped]
+        if tokenizer.decode(context).endswith(REPLACEMENT):
+            context = []
+        self._stream = DecodeStream(ids=context, skip_special_tokens=False)
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        """Empty while a character is incomplete."""
+        if token in self._skipped:
+            return ""
+        self._pending.append(token)
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # It raises a bare Exception when a token changes text already given.
+            self._stream = DecodeStream(skip_special_tokens=False)
+            return self.flush()
+        if text is None:
+            return ""
+        self._pending.clear()
+        return str(text)
+
+    def flush(self) -> str:
+        """Whatever the last tokens left incomplete."""
+        pending, self._pending = self._pending, []
+        return str(self._tokenizer.decode(pending, skip_special_tokens=False)) if pending else ""
+
+
+class StopStrings:
+    """Holds back any tail that could still turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched: str | None = None
+
+    def add(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            _, at, self.matched = min(found)
+            return text[:at]
+        for at in range(max(0, len(text) - max(map(len, self._stops))), len(text)):
+            if any(stop.startswith(text[at:]) for stop in self._stops):
+                text, self._held = text[:at], text[at:]
+                break
+        return text
+
+    def flush(self) -> str:
+        return self._held

@@ -1,0 +1,245 @@
+"""A request's life, with no socket or clock.
+
+It waits in the one queue until the router finds it a home. If a prefill worker is to run its
+prompt, that worker gets it once the home has reserved room; offers, the first token and the
+confirmation then pass between the two through here. Tokens are committed here and nowhere else,
+so whatever goes wrong, the remedy is the same: drop the attempt and queue the request again.
+"""
+
+from bisect import insort
+from itertools import count
+from operator import attrgetter
+
+from twinpool.coordinator.request import Attempt, Finish, Request, RequestError
+from twinpool.coordinator.roster import Roster
+from twinpool.coordinator.router import Route, Router
+from twinpool.coordinator.stats import Stats
+from twinpool.coordinator.view import WorkerView
+from twinpool.protocol.cost import OVERTAKE_FACTOR
+from twinpool.protocol.hashing import extend_hashes, reusable_blocks
+from twinpool.protocol.messages import (
+    Abort,
+    Accepted,
+    AttemptId,
+    Cause,
+    Command,
+    Confirm,
+    Event,
+    FirstToken,
+    ReadsDone,
+    Report,
+    Returned,
+    Started,
+    Submit,
+)
+from twinpool.protocol.settings import RoutingSettings
+
+
+class Dispatcher:
+    def __init__(self, roster: Roster, settings: RoutingSettings) -> None:
+        self.roster, self.settings = roster, settings
+        self.stats = Stats()
+        self.queue: list[Request] = []
+        self.attempts: dict[AttemptId, Attempt] = {}
+        self._router = Router(roster, settings.local_prefill)
+        self._attempt_ids = count(1)
+        self._addressed: dict[WorkerView, None] = {}
+
+    def submit(self, choices: list[Request], arrived_s: float, now_s: float) -> None:
+        """Take the choices of one prompt, or raise RequestError and take none."""
+        if len(self.queue) + len(choices) > self.settings.max_queue:
+            self.stats.outcomes["refused"] += len(choices)
+            raise RequestError(429, "the queue is full; try again shortly", code="overloaded")
+        for request in choices:
+            self._hash(request)
+            self._rank(request, arrived_s)
+        leader = choices[0]
+        if reusable_blocks(len(leader.tokens), self.roster.block_size):
+            leader.followers, choices = choices[1:], [leader]
+        for request in choices:
+            self._enqueue(request, now_s)
+        self.dispatch(now_s)
+
+    def cancel(self, request: Request, now_s: float) -> None:
+        if not request.ended:
+            self._end(request, "aborted", now_s, worker_knows=False)
+
+    def on_report(self, worker: WorkerView, report: Report, now_s: float) -> bool:
+        """False if an earlier report was lost, after which the session must end."""
+        if report.serial != worker.reports_seen + 1:
+            return False
+        worker.take_report(report, now_s)
+        if report.serial == 1:
+            self.roster.refresh()
+        attempts = self.attempts
+        for attempt_id, position, token in report.tokens:
+            attempt = attempts.get(attempt_id)
+            if attempt and position == len(attempt.request.tokens):
+                self._commit(attempt, worker, token, now_s)
+        for event in report.events:
+            if attempt := attempts.get(event.attempt):
+                self._on_event(attempt, worker, event, now_s)
+        self.dispatch(now_s)
+        return True
+
+    def on_worker_lost(self, worker: WorkerView, now_s: float) -> None:
+        self.roster.remove(worker)
+        for attempt in list(self.attempts.values()):
+            if worker in (attempt.home, attempt.source):
+                self._retry(attempt, Cause.WORKER_LOST, now_s)
+        self.dispatch(now_s)
+
+    def tick(self, now_s: float) -> None:
+        longest = self.roster.longest_context() or 0
+        for request in [each for each in self.queue if each.job.max_len > longest]:
+            if now_s - request.queued_s >= self.settings.no_worker_wait_s:
+                self._fail(request, RequestError(503, "no worker can serve the request"), now_s)
+        self.dispatch(now_s)
+
+    def take_addressed(self) -> list[WorkerView]:
+        """The workers that have commands waiting in their outbox."""
+        addressed, self._addressed = self._addressed, {}
+        return [worker for worker in addressed if worker in self.roster]
+
+    def dispatch(self, now_s: float) -> None:
+        """Strictly in order, so that small requests cannot keep memory from a large one."""
+        if not self.queue or (longest := self.roster.longest_context()) is None:
+            return
+        index = 0
+        while index < len(self.queue):
+            request = self.queue[index]
+            if request.job.max_len > longest:
+                index += 1
+            elif route := self._router.route(request, now_s):
+                del self.queue[index]
+                self._start(request, route, now_s)
+            else:
+                break
+
+    def _rank(self, request: Request, arrived_s: float) -> None:
+        request.arrived_s = request.due_s = request.rank_s = arrived_s
+        if homes := self.roster.homes():
+            cost, length, block_size = homes[0].cost, len(request.tokens), self.roster.block_size
+            most = reusable_blocks(length, block_size)
+            cached = max(each.cached_blocks(request.hashes, most) for each in homes[:8])
+            request.due_s += request.ttft_s or cost.derived.ttft_s
+            prefill_s = cost.prefill_s(cached * block_size, length)
+            request.rank_s = request.due_s + OVERTAKE_FACTOR * prefill_s
+
+    def _hash(self, request: Request) -> None:
+        tokens, salt = request.tokens, request.job.salt
+        extend_hashes(request.hashes, tokens, self.roster.block_size, salt, len(tokens))
+
+    def _enqueue(self, request: Request, now_s: float) -> None:
+        request.queued_s = now_s
+        insort(self.queue, request, key=attrgetter("order"))
+
+    def _start(self, request: Request, route: Route, now_s: float) -> None:
+        source = route.source.worker if route.source else None
+        attempt = Attempt(next(self._attempt_ids), request, route.home.worker, source)
+        self.attempts[attempt.id] = request.attempt = attempt
+        for worker, claim in route.claims(request):
+            worker.claim(attempt.id, claim)
+        submit = _submit(attempt, now_s)
+        submit.pull_from = source.id if source else None
+        self._send(attempt.home, submit)
+
+    def _on_event(self, attempt: Attempt, worker: WorkerView, event: Event, now_s: float) -> None:
+        request, source = attempt.request, attempt.source
+        if isinstance(event, Returned):
+            self._retry(attempt, event.cause, now_s)
+        elif isinstance(event, Started):
+            if len(request.tokens) == request.job.prompt_len:
+                request.cached_tokens = event.cached_tokens
+        elif source is None:
+            return
+        elif isinstance(event, Accepted):
+            if worker is attempt.home:
+                submit = _submit(attempt, now_s)
+                submit.offer_from_block = event.cached_blocks
+                self._send(source, submit)
+        else:
+            self._send(source if isinstance(event, ReadsDone) else attempt.home, event)
+            if isinstance(event, Confirm):
+                attempt.source = None
+
+    def _commit(self, attempt: Attempt, worker: WorkerView, token: int, now_s: float) -> None:
+        request, stats = attempt.request, self.stats
+        tokens, job = request.tokens, request.job
+        if len(tokens) == job.prompt_len:
+            stats.ttft_s.observe(now_s - request.arrived_s)
+            stats.prompt_tokens += job.prompt_len
+            stats.cached_tokens += request.cached_tokens
+        else:
+            stats.itl_s.observe(now_s - request.last_token_s)
+        stats.generated_tokens += 1
+        request.last_token_s = now_s
+        tokens.append(token)
+        finish = None
+        if token in job.stop_ids:
+            finish = Finish.STOP
+        elif len(tokens) >= job.max_len:
+            finish = Finish.LENGTH
+        from_home = worker is attempt.home
+        if request.listener.on_token(token, finish):
+            self._end(request, Finish.STOP, now_s, worker_knows=False)
+        elif finish:
+            self._end(request, finish, now_s, worker_knows=from_home)
+        elif not from_home:
+            self._send(attempt.home, FirstToken(attempt.id, token))
+        elif request.followers:
+            self._release_followers(request, now_s)
+
+    def _retry(self, attempt: Attempt, cause: Cause, now_s: float) -> None:
+        request = attempt.request
+        self._drop(attempt, worker_knows=False)
+        self.stats.retries[cause] += 1
+        request.avoid_transfer |= cause is Cause.TRANSFER_FAILED
+        request.was_refused = cause is Cause.NO_ROOM
+        self._hash(request)
+        self._enqueue(request, now_s)
+
+    def _fail(self, request: Request, error: RequestError, now_s: float) -> None:
+        self._end(request, "failed", now_s, worker_knows=False)
+        request.listener.on_error(error)
+
+    def _end(self, request: Request, outcome: str, now_s: float, worker_knows: bool) -> None:
+        request.ended = True
+        if request.attempt:
+            self._drop(request.attempt, worker_knows)
+        elif request in self.queue:
+            self.queue.remove(request)
+        self.stats.outcomes[outcome] += 1
+        self.stats.request_s.observe(now_s - request.arrived_s)
+        self._release_followers(request, now_s)
+
+    def _drop(self, attempt: Attempt, worker_knows: bool) -> None:
+        del self.attempts[attempt.id]
+        attempt.request.attempt = None
+        for worker in (attempt.home, attempt.source):
+            if worker and not worker_knows:
+                worker.unclaim(attempt.id)
+                self._send(worker, Abort(attempt.id))
+
+    def _release_followers(self, request: Request, now_s: float) -> None:
+        followers, request.followers = request.followers, []
+        for follower in followers:
+            if not follower.ended:
+                self._enqueue(follower, now_s)
+
+    def _send(self, worker: WorkerView, command: Command) -> None:
+        worker.outbox.append(command)
+        self._addressed[worker] = None
+
+
+def _submit(attempt: Attempt, now_s: float) -> Submit:
+    request = attempt.request
+    return Submit(
+        attempt.id,
+        request.job,
+        request.tokens.copy(),
+        request.hashes.copy(),
+        due_in_s=request.due_s - now_s,
+        rank_in_s=request.rank_s - now_s,
+        ttft_s=request.due_s - request.arrived_s,
+    )

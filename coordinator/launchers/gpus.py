@@ -1,0 +1,43 @@
+"""Which GPU each local worker gets, found without creating a CUDA context."""
+
+import os
+from dataclasses import dataclass
+
+import pynvml
+
+from twinpool.protocol.errors import SetupError
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str  # As CUDA_VISIBLE_DEVICES takes it.
+    free_share: float
+
+
+def find_gpus() -> list[Gpu]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:  # No driver.
+        return []
+    try:
+        every = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
+        names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")]
+        return [_describe(name) for name in names if name not in ("", "-1")]
+    except pynvml.NVMLError as error:
+        raise SetupError(f"cannot read the GPUs that CUDA_VISIBLE_DEVICES names: {error}") from None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _describe(name: str) -> Gpu:
+    if name.isdigit():
+        handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
+    else:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return Gpu(pynvml.nvmlDeviceGetUUID(handle), memory.free / memory.total)
+
+
+def memory_share(gpu: Gpu, utilization: float, workers: int) -> float:
+    """Each worker's share of the whole card: one budget of what was free, split evenly."""
+    return utilization * gpu.free_share / workers if workers > 1 else utilization

@@ -1,0 +1,64 @@
+"""One choice of one client's request, and the current try at it."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+from twinpool.coordinator.view import WorkerView
+from twinpool.protocol.hashing import BlockHash
+from twinpool.protocol.messages import AttemptId, Job
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+class RequestError(Exception):
+    """A refusal or failure that the client should see, with its HTTP status."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+
+class Listener(Protocol):
+    def on_token(self, token: int, finish: Finish | None) -> bool:
+        """Take a committed token. Return True to end the request early."""
+
+    def on_error(self, error: RequestError) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    job: Job
+    tokens: list[int]  # The prompt, then the committed tokens.
+    hashes: list[BlockHash]
+    listener: Listener
+    ttft_s: float | None = None  # The stated target, if any.
+    arrived_s: float = 0.0
+    due_s: float = 0.0
+    rank_s: float = 0.0
+    queued_s: float = 0.0
+    last_token_s: float = 0.0
+    cached_tokens: int = 0
+    attempt: "Attempt | None" = None
+    ended: bool = False
+    avoid_transfer: bool = False  # One has failed, and an answer must not depend on the next.
+    was_refused: bool = False
+    # Choices with the same prompt, held back until this one has put it in a cache.
+    followers: list["Request"] = field(default_factory=list)
+
+    @property
+    def order(self) -> tuple[int, float]:
+        return self.job.priority, self.rank_s
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    id: AttemptId
+    request: Request
+    home: WorkerView  # Generates the answer.
+    source: WorkerView | None  # Runs the prompt, until it confirms the transfer.

@@ -1,0 +1,59 @@
+"""Which workers belong to the cluster, which pool each is in, and when it may take work."""
+
+from twinpool.coordinator.view import WorkerView
+from twinpool.protocol.control import Fingerprint, Join, PeerCard, WorkerState
+from twinpool.protocol.messages import Role, WorkerId
+
+
+class Roster:
+    def __init__(self, fingerprint: Fingerprint) -> None:
+        self.workers: dict[WorkerId, WorkerView] = {}
+        self.ready: dict[Role, list[WorkerView]] = {role: [] for role in Role}
+        self.block_size = fingerprint.block_size
+        self._own_fingerprint = self._fingerprint = fingerprint
+
+    def __contains__(self, worker: WorkerView) -> bool:
+        return self.workers.get(worker.id) is worker
+
+    def objection(self, join: Join) -> str | None:
+        return self._fingerprint.mismatch(join.fingerprint)
+
+    def add(self, join: Join, now_s: float) -> WorkerView:
+        # A coordinator has no tensors, so the first worker settles the weights and the dtype.
+        self._fingerprint = join.fingerprint
+        worker = self.workers[join.card.id] = WorkerView(join, now_s)
+        return worker
+
+    def remove(self, worker: WorkerView) -> None:
+        del self.workers[worker.id]
+        if not self.workers:
+            self._fingerprint = self._own_fingerprint
+        self.refresh()
+
+    def sources_for(self, worker: WorkerView) -> list[PeerCard]:
+        if worker.role is not Role.DECODE:
+            return []
+        return [each.card for each in self.workers.values() if each.role is Role.PREFILL]
+
+    def refresh(self) -> None:
+        """Call when a worker's role, links or state may have changed."""
+        for worker in self.workers.values():
+            if worker.state is WorkerState.LINKING and worker.reports_seen and self._linked(worker):
+                worker.state = WorkerState.READY
+        serving = [each for each in self.workers.values() if each.state is WorkerState.READY]
+        self.ready = {role: [each for each in serving if each.role is role] for role in Role}
+
+    def _linked(self, worker: WorkerView) -> bool:
+        """Whether its pairs have made their test transfers, so that no request pays for one."""
+        if worker.role is Role.DECODE:
+            return all(card.id in worker.links for card in self.sources_for(worker))
+        readers = [each for each in self.workers.values() if each.role is Role.DECODE]
+        links = [reader.links.get(worker.id) for reader in readers]
+        return not links or (all(links) and any(link and link.transport for link in links))
+
+    def homes(self) -> list[WorkerView]:
+        """The workers that may generate. Any worker can, if it must."""
+        return self.ready[Role.DECODE] or self.ready[Role.PREFILL]
+
+    def longest_context(self) -> int | None:
+        return max((home.capacity.max_len for home in self.homes()), default=None)

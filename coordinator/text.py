@@ -1,0 +1,55 @@
+"""Text in: the tokenizer and the chat template. Both are slow enough to run off the event loop."""
+
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+
+from twinpool.coordinator.request import RequestError
+from twinpool.protocol.checkpoint import Checkpoint
+from twinpool.protocol.errors import SetupError
+
+
+class Codec:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from transformers import AutoTokenizer  # Seconds to import, so workers start first.
+
+        try:
+            self._templates: Any = AutoTokenizer.from_pretrained(checkpoint.folder)
+        except Exception as error:  # Its errors have no common class.
+            raise SetupError(f"cannot load the tokenizer in {checkpoint.folder}: {error}") from None
+        self.tokenizer: Tokenizer = self._templates.backend_tokenizer
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        own_eos = {self._templates.eos_token_id} - {None}
+        self.eos_ids = checkpoint.eos_ids() | own_eos
+        self.has_chat_template = bool(self._templates.chat_template)
+        self._max_len = checkpoint.max_len
+        self._most_characters = checkpoint.max_len * max(map(len, self.tokenizer.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > self._most_characters:  # No need to spend seconds finding out.
+            raise RequestError(
+                400,
+                f"the prompt has {len(text)} characters, which cannot fit in the maximum context"
+                f" length of {self._max_len} tokens",
+                code="context_length_exceeded",
+            )
+        # Unlike encode(), this releases the GIL.
+        (encoding,) = self.tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        if not self.has_chat_template:
+            raise RequestError(400, "this model has no chat template; use /v1/completions")
+        try:
+            text = self._templates.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise RequestError(400, f"the chat template refused: {error}", "messages") from None
+        return self.encode(text, add_special_tokens=False)  # A template writes its own BOS.
