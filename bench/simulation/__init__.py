@@ -1,0 +1,1 @@
+"""The production policies on a fake clock, network and model."""
