@@ -1,0 +1,3 @@
+from twinpool.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""A worker that `twinpool serve` starts. It ends when its parent's pipe does."""
+
+import os
+import sys
+import threading
+import traceback
+
+import msgspec
+
+from twinpool.logs import set_up_logging
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.settings import WorkerSettings
+
+
+def _exit_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+def main() -> None:
+    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSettings)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # Libraries print to standard output, which is kept for telling the parent why we stopped.
+    to_parent = os.dup(1)
+    os.dup2(2, 1)
+    set_up_logging(settings.role)
+    status = 1
+    try:
+        from twinpool.run_worker import run_worker  # After the watcher: this takes seconds.
+
+        run_worker(settings)
+        status = 0
+    except SetupError as error:
+        os.write(to_parent, str(error).encode())
+    except Exception:
+        traceback.print_exc()
+    os._exit(status)  # Native threads may be blocked on a peer, so do not wait for them.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""The `twinpool` command."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from twinpool.cli import serving
+from twinpool.protocol.errors import SetupError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"token_normalize_func": lambda flag: flag.replace("_", "-")},
+)
+for command in (serving.serve, serving.coordinator, serving.prefill, serving.decode):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("twinpool"))
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    """Disaggregated LLM serving: a prefill pool, a decode pool and one coordinator."""
+
+
+def main() -> None:
+    status = 0
+    try:
+        app()
+    except SetupError as error:
+        print(f"twinpool: {error}", file=sys.stderr)
+        status = 1
+    except SystemExit as ended:
+        status = ended.code if isinstance(ended.code, int) else 1
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # Native threads may be blocked on a peer, so do not wait for them.

@@ -1,0 +1,131 @@
+"""The flags that the serving commands share, in groups, and the settings that they give."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.settings import (
+    CoordinatorSettings,
+    Device,
+    Dtype,
+    EngineSettings,
+    LoadFormat,
+    LocalPrefill,
+    ModelSettings,
+    RoutingSettings,
+    TransferSettings,
+)
+from twinpool.protocol.units import parse_seconds
+
+BLOCK_SIZES = (16, 32, 64, 128)
+ENGINE, ROUTING, TRANSFER = EngineSettings(), RoutingSettings(), TransferSettings()
+
+
+def seconds(text: str) -> float:
+    try:
+        value = parse_seconds(text)
+    except SetupError as error:
+        raise typer.BadParameter(str(error)) from None
+    if not value:
+        raise typer.BadParameter("it must be above zero")
+    return value
+
+
+model_flag = partial(typer.Option, rich_help_panel="Model")
+engine_flag = partial(typer.Option, rich_help_panel="Engine")
+transfer_flag = partial(typer.Option, rich_help_panel="KV transfer")
+coordinator_flag = partial(typer.Option, rich_help_panel="Coordinator")
+duration_flag = partial(coordinator_flag, parser=seconds, metavar="TIME")
+
+
+@dataclass
+class ModelFlags:
+    model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")]
+    revision: Annotated[str | None, model_flag(help="A branch, tag or commit on the hub.")] = None
+    max_model_len: Annotated[
+        int | None, model_flag(min=2, help="The longest prompt plus answer, if below the model's.")
+    ] = None
+    block_size: Annotated[int, model_flag(help="Tokens in a KV block: 16, 32, 64 or 128.")] = 64
+
+    def settings(self) -> ModelSettings:
+        if self.block_size not in BLOCK_SIZES:
+            raise SetupError(f"--block-size must be one of {BLOCK_SIZES}, not {self.block_size}")
+        return ModelSettings(self.model, self.revision, self.block_size, self.max_model_len)
+
+
+@dataclass
+class EngineFlags:
+    device: Annotated[Device, engine_flag(help="auto: a GPU if there is one.")] = ENGINE.device
+    dtype: Annotated[Dtype, engine_flag(help="auto: float32 on a CPU, 16 bits on a GPU.")] = (
+        ENGINE.dtype
+    )
+    load_format: Annotated[LoadFormat, engine_flag(help="dummy: random weights.")] = (
+        ENGINE.load_format
+    )
+    max_num_seqs: Annotated[int, engine_flag(min=1, help="The most requests on one worker.")] = (
+        ENGINE.max_num_seqs
+    )
+    max_num_batched_tokens: Annotated[
+        int | None,
+        engine_flag(min=16, help="The most tokens in a step: 2,048 on a GPU, 512 on a CPU."),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, engine_flag(min=0.01, max=1, help="The share of a GPU's memory to use.")
+    ] = ENGINE.gpu_memory_utilization
+    kv_cache_tokens: Annotated[
+        int | None,
+        engine_flag(min=1, help="The KV pool's size: what a GPU has left, or 2 GiB on a CPU."),
+    ] = None
+    enforce_eager: Annotated[
+        bool, engine_flag("--enforce-eager", help="Capture no CUDA graphs.")
+    ] = False
+    threads: Annotated[int | None, engine_flag(min=1, help="CPU threads for each worker.")] = None
+
+    def settings(self) -> EngineSettings:
+        return EngineSettings(**asdict(self))
+
+
+@dataclass
+class TransferFlags:
+    kv_timeout: Annotated[
+        float,
+        transfer_flag(
+            parser=seconds, metavar="TIME", help="Recompute when a pull stalls this long."
+        ),
+    ] = f"{TRANSFER.timeout_s:g}s"  # type: ignore[assignment]
+
+    def settings(self) -> TransferSettings:
+        return TransferSettings(timeout_s=self.kv_timeout)
+
+
+@dataclass
+class CoordinatorFlags:
+    host: Annotated[str, coordinator_flag(help="The address for HTTP.")] = "127.0.0.1"
+    port: Annotated[int, coordinator_flag(min=0, max=65535, help="The port for HTTP.")] = 8000
+    control_host: Annotated[str, coordinator_flag(help="The address for workers.")] = "127.0.0.1"
+    served_model_name: Annotated[
+        str | None, coordinator_flag(help="The model's name in the API, if not MODEL.")
+    ] = None
+    local_prefill: Annotated[
+        LocalPrefill, coordinator_flag(help="Whether decode workers may run prompts themselves.")
+    ] = ROUTING.local_prefill
+    ttft: Annotated[
+        float | None, duration_flag(help="The target time to first token, such as 500ms.")
+    ] = None
+    itl: Annotated[
+        float | None, duration_flag(help="The target gap between tokens, such as 15ms.")
+    ] = None
+
+    def settings(self, model: ModelSettings, control_port: int) -> CoordinatorSettings:
+        return CoordinatorSettings(
+            model,
+            RoutingSettings(self.local_prefill, self.ttft, self.itl),
+            served_model_name=self.served_model_name,
+            host=self.host,
+            port=self.port,
+            control_host=self.control_host,
+            control_port=control_port,
+        )

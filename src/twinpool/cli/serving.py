@@ -1,0 +1,122 @@
+"""The commands that start a cluster or one part of it. Each imports only what it runs."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from twinpool.cli.flags import (
+    CoordinatorFlags,
+    EngineFlags,
+    ModelFlags,
+    TransferFlags,
+    coordinator_flag,
+    engine_flag,
+    transfer_flag,
+)
+from twinpool.cli.groups import with_flag_groups
+from twinpool.logs import set_up_logging
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.messages import Role
+from twinpool.protocol.settings import DEFAULT_CONTROL_PORT, Device, WorkerSettings
+
+ControlPort = Annotated[
+    int,
+    coordinator_flag(min=0, max=65534, help="Workers use this port and the next. 0: any free two."),
+]
+Count = Annotated[int | None, typer.Option(min=0, help="How many workers this pool has.")]
+
+
+@with_flag_groups
+def serve(
+    model: ModelFlags,
+    engine: EngineFlags,
+    transfer: TransferFlags,
+    front: CoordinatorFlags,
+    prefill: Count = None,
+    decode: Count = None,
+    control_port: ControlPort = 0,
+) -> None:
+    """Start a coordinator and its workers on this host.
+
+    By default one prefill and one decode worker, or on a single GPU one worker that does both.
+    """
+    set_up_logging("coordinator")
+    from twinpool.coordinator.launchers.gpus import find_gpus
+    from twinpool.run_cluster import run_cluster
+
+    gpus = [] if engine.device is Device.CPU else find_gpus()
+    if engine.device is Device.CUDA and not gpus:
+        raise SetupError("--device cuda was asked for, but this host has no usable NVIDIA GPU")
+    if prefill is None:
+        prefill = 0 if len(gpus) == 1 else 1
+    roles = [Role.PREFILL] * prefill + [Role.DECODE] * (1 if decode is None else decode)
+    if not roles:
+        raise SetupError("--prefill and --decode are both 0; `twinpool coordinator` runs no worker")
+    workers = [
+        WorkerSettings(role, model.settings(), engine.settings(), transfer.settings())
+        for role in roles
+    ]
+    run_cluster(front.settings(model.settings(), control_port), workers, gpus)
+
+
+@with_flag_groups
+def coordinator(
+    model: ModelFlags, front: CoordinatorFlags, control_port: ControlPort = DEFAULT_CONTROL_PORT
+) -> None:
+    """Start a coordinator alone. Workers join it when they are up."""
+    set_up_logging("coordinator")
+    from twinpool.run_cluster import run_cluster
+
+    run_cluster(front.settings(model.settings(), control_port), [], [])
+
+
+@dataclass
+class WorkerFlags:
+    coordinator: Annotated[
+        str,
+        typer.Option(help="HOST:PORT, or several with commas. A name may stand for many hosts."),
+    ] = f"127.0.0.1:{DEFAULT_CONTROL_PORT}"
+    gpu: Annotated[str | None, engine_flag(help="The GPU's index or UUID, if not the first.")] = (
+        None
+    )
+    kv_host: Annotated[str, transfer_flag(help="The address that peers pull from.")] = "127.0.0.1"
+    kv_port: Annotated[int, transfer_flag(min=0, max=65535, help="Its port. 0: any.")] = 0
+    advertise: Annotated[
+        str | None, transfer_flag(help="HOST or HOST:PORT for peers to dial, if not the bound one.")
+    ] = None
+
+
+@with_flag_groups
+def prefill(
+    model: ModelFlags, engine: EngineFlags, transfer: TransferFlags, worker: WorkerFlags
+) -> None:
+    """Start one prefill worker."""
+    _run_worker(Role.PREFILL, model, engine, transfer, worker)
+
+
+@with_flag_groups
+def decode(
+    model: ModelFlags, engine: EngineFlags, transfer: TransferFlags, worker: WorkerFlags
+) -> None:
+    """Start one decode worker."""
+    _run_worker(Role.DECODE, model, engine, transfer, worker)
+
+
+def _run_worker(
+    role: Role, model: ModelFlags, engine: EngineFlags, transfer: TransferFlags, flags: WorkerFlags
+) -> None:
+    settings = WorkerSettings(
+        role,
+        model.settings(),
+        replace(engine.settings(), gpu=flags.gpu),
+        replace(
+            transfer.settings(), host=flags.kv_host, port=flags.kv_port, advertise=flags.advertise
+        ),
+        tuple(address.strip() for address in flags.coordinator.split(",")),
+    )
+    set_up_logging(role)
+    from twinpool.run_worker import run_worker
+
+    run_worker(settings)

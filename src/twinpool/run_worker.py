@@ -1,0 +1,45 @@
+"""Assembles a worker process from the engine, both roles' policies and the step loop."""
+
+import gc
+import logging
+import secrets
+import sys
+import time
+
+from twinpool.decode_worker.policy import DecodePolicy
+from twinpool.engine.engine import Engine
+from twinpool.engine.warm_up import warm_up
+from twinpool.kv_transfer.endpoint import Door
+from twinpool.kv_transfer.probe import PROBE_AREA_BYTES
+from twinpool.prefill_worker.policy import PrefillPolicy
+from twinpool.protocol.checkpoint import open_checkpoint
+from twinpool.protocol.settings import LoadFormat, WorkerSettings
+from twinpool.worker.loop import StepLoop
+from twinpool.worker.policies import Resources
+from twinpool.worker.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+
+def run_worker(settings: WorkerSettings) -> None:
+    started_s = time.monotonic()
+    door = Door(secrets.token_hex(4), settings.transfer)
+    dummy = settings.engine.load_format == LoadFormat.DUMMY
+    checkpoint = open_checkpoint(settings.model, weights=not dummy)
+    log.info("loading %s weights", "random" if dummy else "the")
+    engine = Engine(checkpoint, settings.engine, extra_bytes=PROBE_AREA_BYTES)
+    capacity = engine.capacity
+    log.info(
+        "warming up in %s on %s, with room for %s KV tokens",
+        *(engine.fingerprint.kv_dtype, engine.device, f"{capacity.blocks * capacity.block_size:,}"),
+    )
+    fitter = warm_up(engine)
+    resources = Resources(capacity, settings.transfer.timeout_s)
+    scheduler = Scheduler(
+        resources, PrefillPolicy(resources), DecodePolicy(resources), fitter.profile
+    )
+    loop = StepLoop(settings, engine, fitter, scheduler, door)
+    log.info("worker %s started in %.1f s", door.card.id, time.monotonic() - started_s)
+    gc.freeze()  # A full collection over the imported libraries would take many steps' time.
+    sys.setswitchinterval(0.0005)  # The default lets a transfer thread delay a launch by 5 ms.
+    loop.run()
