@@ -3,24 +3,41 @@
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 # Some tokenizers drop the space before a first token, so the stream starts inside the prompt.
 CONTEXT_TOKENS = 4
 REPLACEMENT = "\ufffd"
 
 
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self.skipped = frozenset(token_id for token_id, token in added.items() if token.special)
+        # A byte-level token that is whole characters reads the same anywhere, so it is looked up.
+        self.texts: list[str | None] = []
+        if isinstance(tokenizer.decoder, ByteLevel):
+            texts = tokenizer.decode_batch([[each] for each in range(tokenizer.get_vocab_size())])
+            self.texts = [None if REPLACEMENT in text else text for text in texts]
+
+
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int], prompt: list[int]) -> None:
-        self._tokenizer, self._skipped = tokenizer, skipped
-        context = [token for token in prompt[-CONTEXT_TOKENS:] if token not in skipped]
-        if tokenizer.decode(context).endswith(REPLACEMENT):
+    __slots__ = ("_pending", "_skipped", "_stream", "_texts", "_tokenizer")
+
+    def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
+        self._tokenizer, self._skipped = vocabulary.tokenizer, vocabulary.skipped
+        self._texts = vocabulary.texts
+        context = [token for token in prompt[-CONTEXT_TOKENS:] if token not in self._skipped]
+        if self._texts or self._tokenizer.decode(context).endswith(REPLACEMENT):
             context = []
         self._stream = DecodeStream(ids=context, skip_special_tokens=False)
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
         """Empty while a character is incomplete."""
+        if not self._pending and token < len(self._texts) and (known := self._texts[token]):
+            return known
         if token in self._skipped:
             return ""
         self._pending.append(token)

@@ -40,6 +40,7 @@ class Generation:
         self.prompt_tokens = 0
         self.unfinished = 0
         self._pieces: list[Piece] = []
+        self._sink: Callable[[Piece], None] | None = None
         self._error: RequestError | None = None
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -63,11 +64,20 @@ class Generation:
         pieces, self._pieces = self._pieces, []
         return pieces
 
+    async def forward(self, sink: Callable[[Piece], None]) -> None:
+        """Hand each piece to `sink` the moment it exists, until the end."""
+        self._sink = sink
+        for piece in self._pieces:
+            sink(piece)
+        self._pieces.clear()
+        await self.take()
+
     def put(self, piece: Piece) -> None:
-        self._pieces.append(piece)
+        (self._sink or self._pieces.append)(piece)
         if piece[2]:
             self.unfinished -= 1
-        self._wake()
+        if piece[2] or not self._sink:
+            self._wake()
 
     def fail(self, error: RequestError) -> None:
         self._error = error
@@ -80,6 +90,8 @@ class Generation:
 
 class Choice:
     """Listens to one request, and turns its tokens into pieces."""
+
+    __slots__ = ("_detokenizer", "_generation", "_index", "_stops")
 
     def __init__(
         self, generation: Generation, index: int, detokenizer: Detokenizer, stop: Sequence[str]
@@ -187,8 +199,7 @@ class Generator:
         seed = secrets.randbits(63) if options.seed is None else options.seed
         seed = (seed + index % options.n * CHOICE_SEED_STRIDE) % (1 << 63)
         job = replace(job, sampling=replace(job.sampling, seed=seed))
-        detokenizer = Detokenizer(self.codec.tokenizer, self.codec.special_ids, prompt)
+        detokenizer = Detokenizer(self.codec.vocabulary, prompt)
         listener = Choice(generation, index, detokenizer, options.stop)
-        return Request(
-            job, prompt.copy(), hashes.copy(), listener, self._dispatcher.settings.ttft_s
-        )
+        ttft_s, open_ended = self._dispatcher.settings.ttft_s, options.max_tokens is None
+        return Request(job, prompt.copy(), hashes.copy(), listener, ttft_s, open_ended)

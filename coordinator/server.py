@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from twinpool.coordinator.api.app import build_app
+from twinpool.coordinator.api.connection import connection_class
 from twinpool.coordinator.cluster import Cluster
 from twinpool.coordinator.generation import Generator
 from twinpool.coordinator.links import WorkerLinks
@@ -39,7 +40,8 @@ class Coordinator:
         generator = Generator(self._checkpoint, self.codec, self.links)
         config = uvicorn.Config(
             build_app(generator, self.dispatcher, self.model_name),
-            http="httptools",
+            http=connection_class(),
+            ws="none",
             lifespan="off",
             access_log=False,
             log_config=None,

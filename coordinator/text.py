@@ -5,6 +5,7 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
+from twinpool.coordinator.detokenizer import Vocabulary
 from twinpool.coordinator.request import RequestError
 from twinpool.protocol.checkpoint import Checkpoint
 from twinpool.protocol.errors import SetupError
@@ -21,8 +22,7 @@ class Codec:
         self.tokenizer: Tokenizer = self._templates.backend_tokenizer
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
-        added = self.tokenizer.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.vocabulary = Vocabulary(self.tokenizer)
         own_eos = {self._templates.eos_token_id} - {None}
         self.eos_ids = checkpoint.eos_ids() | own_eos
         self.has_chat_template = bool(self._templates.chat_template)

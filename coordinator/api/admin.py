@@ -43,5 +43,6 @@ def _describe(worker: WorkerView) -> dict[str, Any]:
         "pulls": load.pulls,
         "requests": worker.capacity.rows - load.free_rows,
         **asdict(load.counters),
+        "cost_model_error": worker.cost.error,
         "links": list(worker.links.values()),
     }

@@ -47,15 +47,14 @@ class CompletionDialect:
             opening + b',"choices":[{"index":%d,%b,"logprobs":null,"finish_reason":%b}]}\n\n'
         )
 
-    def events(self, pieces: list[Piece]) -> bytes:
-        body = b""
-        for index, text, finish, token in pieces:
-            if text or finish or self._token_ids:
-                delta = self._delta(index, text)
-                if self._token_ids:
-                    delta += b',"token_ids":[%d]' % token
-                body += self._event % (index, delta, FINISH_JSON[finish])
-        return body
+    def event(self, piece: Piece) -> bytes:
+        index, text, finish, token = piece
+        if not (text or finish or self._token_ids):
+            return b""
+        delta = self._delta(index, text)
+        if self._token_ids:
+            delta += b',"token_ids":[%d]' % token
+        return self._event % (index, delta, FINISH_JSON[finish])
 
     def last_events(self) -> bytes:
         if not self._include_usage:

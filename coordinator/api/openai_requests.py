@@ -50,6 +50,9 @@ class Common(Struct, kw_only=True, forbid_unknown_fields=True):
     # These change no answer.
     user: Any = None
     metadata: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+    safety_identifier: Any = None
     store: Any = None
     service_tier: Any = None
     parallel_tool_calls: Any = None

@@ -1,7 +1,4 @@
-"""Sends a generation to its client, whole or as server-sent events, in any dialect.
-
-It speaks ASGI directly: a token's path from the dispatcher to the socket has no other layer.
-"""
+"""Sends a generation to its client, whole or as server-sent events, in any dialect."""
 
 import asyncio
 from typing import Protocol
@@ -9,6 +6,7 @@ from typing import Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from twinpool.coordinator.api.connection import BODY_WRITER, BodyWriter
 from twinpool.coordinator.generation import Generation, Generator, Piece
 from twinpool.coordinator.request import RequestError
 
@@ -20,7 +18,7 @@ STREAM_HEADERS = [
 
 
 class Dialect(Protocol):
-    def events(self, pieces: list[Piece]) -> bytes: ...
+    def event(self, piece: Piece) -> bytes: ...
 
     def last_events(self) -> bytes: ...
 
@@ -45,7 +43,7 @@ class Reply(Response):
             # The status waits for the first token, so that a failure until then is a real error.
             pieces = await self._generation.take()
             if self._stream:
-                await self._send_events(pieces, send)
+                await self._send_events(pieces, scope[BODY_WRITER], send)
                 return
             while more := await self._generation.take():
                 pieces += more
@@ -57,17 +55,16 @@ class Reply(Response):
             watcher.cancel()
             self._generator.cancel(self._generation)
 
-    async def _send_events(self, pieces: list[Piece], send: Send) -> None:
+    async def _send_events(self, pieces: list[Piece], writer: BodyWriter, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        events, take = self._dialect.events, self._generation.take
+        event, write = self._dialect.event, writer.write
         try:
-            while pieces:
-                if body := events(pieces):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-                pieces = await take()
+            write(b"".join(map(event, pieces)))
+            await self._generation.forward(lambda piece: write(event(piece)))
             last = self._dialect.last_events()
         except RequestError as error:
             last = self._dialect.error_event(error)
+        writer.flush()
         await send({"type": "http.response.body", "body": last})
 
     async def _watch_client(self, receive: Receive) -> None:
