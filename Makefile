@@ -1,12 +1,14 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
+RESULTS ?= results/gpu-bench
 BIN := $(VENV)/bin
 # The GPU targets fetch nothing, so they use whichever Python already has the packages.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-FROM_SOURCE := PYTHONPATH=src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(GPU_PYTHON) -P
+GPU_NEEDS := fastapi grpc_health httptools msgspec nixl_cu13 openai pytest uvicorn zmq
+FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(GPU_PYTHON) -P
 
-.PHONY: serve test lint install gpu-check
+.PHONY: serve test lint install cpu-bench gpu-check gpu-bench
 
 serve: $(VENV)/serving
 	exec $(BIN)/twinpool serve $(MODEL) $(FLAGS)
@@ -22,9 +24,19 @@ lint: install
 
 install: $(VENV)/developing
 
+cpu-bench: $(VENV)/serving
+	$(BIN)/python -P -m twinpool.bench.versus_transformers
+	$(BIN)/python -P -m twinpool.bench.host
+	$(BIN)/python -P -m twinpool.bench.streaming
+	$(BIN)/twinpool bench step --device cpu
+
+gpu-bench:
+	$(FROM_SOURCE) -m twinpool.bench.showdown $(or $(REFEREE),$(error Name the referee's folder with REFEREE=DIR)) $(RESULTS) $(FLAGS)
+
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU")'
-	$(FROM_SOURCE) -m pytest -q tests/kernels tests/gpu --ignore tests/kernels/test_compile.py
+	@$(GPU_PYTHON) -c 'import importlib.util as u, sys; gone = [name for name in "$(GPU_NEEDS)".split() if not u.find_spec(name)]; sys.exit(f"Missing {gone}: run make install while there is a network" if gone else 0)'
+	$(FROM_SOURCE) -m pytest -q --continue-on-collection-errors tests/kernels tests/gpu --ignore tests/kernels/test_compile.py
 
 $(VENV)/serving: pyproject.toml
 	scripts/install.sh $(PYTHON) $(VENV) .

@@ -105,8 +105,7 @@ class SimWorker(Process):
         self.card = PeerCard(f"w{len(world.workers)}", "simulated", 0)
         self.model = world.new_model(world.capacity)
         resources = Resources(world.capacity, world.transfer_timeout_s)
-        policies = PrefillPolicy(resources), DecodePolicy(resources)
-        self.scheduler = Scheduler(resources, *policies, world.cost)
+        self.scheduler = Scheduler(resources, world.cost, PrefillPolicy, DecodePolicy)
         self.sessions: dict[Client, Session] = {}
         self._device_free_s = self._link_free_s = self._wake_s = 0.0
         world.workers[self.card.id] = self

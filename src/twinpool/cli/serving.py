@@ -19,7 +19,8 @@ from twinpool.cli.groups import with_flag_groups
 from twinpool.logs import set_up_logging
 from twinpool.protocol.errors import SetupError
 from twinpool.protocol.messages import Role
-from twinpool.protocol.settings import DEFAULT_CONTROL_PORT, Device, WorkerSettings
+from twinpool.protocol.network import split_address
+from twinpool.protocol.settings import DEFAULT_CONTROL_PORT, Device, LocalPrefill, WorkerSettings
 
 ControlPort = Annotated[
     int,
@@ -50,7 +51,7 @@ def serve(
     if engine.device is Device.CUDA and not gpus:
         raise SetupError("--device cuda was asked for, but this host has no usable NVIDIA GPU")
     if prefill is None:
-        prefill = 0 if len(gpus) == 1 else 1
+        prefill = 0 if len(gpus) == 1 and front.local_prefill is LocalPrefill.AUTO else 1
     roles = [Role.PREFILL] * prefill + [Role.DECODE] * (1 if decode is None else decode)
     if not roles:
         raise SetupError("--prefill and --decode are both 0; `twinpool coordinator` runs no worker")
@@ -116,6 +117,8 @@ def _run_worker(
         ),
         tuple(address.strip() for address in flags.coordinator.split(",")),
     )
+    for address in settings.coordinators:  # Now, rather than after the model has loaded.
+        split_address(address, DEFAULT_CONTROL_PORT)
     set_up_logging(role)
     from twinpool.run_worker import run_worker
 

@@ -1,0 +1,94 @@
+"""The host's work per step with the forward pass left out.
+
+It times all that a GPU worker's loop does between two steps: planning, packing the inputs and
+the attention plan, updating the tables, taking the tokens, refitting, and encoding the report.
+"""
+
+import time
+
+import msgspec
+import torch
+from msgspec import Struct
+
+from twinpool.bench.shapes import SHAPES
+from twinpool.bench.tables import print_table
+from twinpool.decode_worker.policy import DecodePolicy
+from twinpool.engine.inputs import InputLayout, token_buckets
+from twinpool.engine.rows import RowTables
+from twinpool.kernels.backend import triton_backend
+from twinpool.prefill_worker.policy import PrefillPolicy
+from twinpool.protocol.control import Capacity
+from twinpool.protocol.cost import Work
+from twinpool.protocol.cost_fit import CostFitter
+from twinpool.protocol.hashing import blocks_for
+from twinpool.protocol.messages import Commands, Job, Submit
+from twinpool.worker.policies import Resources
+from twinpool.worker.scheduler import Scheduler
+
+ROWS, BLOCK_SIZE, STEP_TOKENS = 256, 64, 2048
+CONTEXTS = (128, 2048, 32768)
+STEPS, ROUNDS = 128, 5
+STEP_S = 0.014  # What the stub claims a step took, which sets how often the model is refitted.
+
+
+class HostRow(Struct):
+    rows: int
+    context: int
+    mean_us: float
+
+
+class StubbedWorker:
+    def __init__(self, context: int) -> None:
+        config, cpu = SHAPES["llama-8b"], torch.device("cpu")
+        max_len = context + 2 * STEP_TOKENS * ROWS
+        blocks = ROWS * blocks_for(2 * context + 8 * STEPS * ROUNDS, BLOCK_SIZE)
+        buckets = token_buckets(STEP_TOKENS, padded=True)
+        self._tables = RowTables(ROWS, blocks // ROWS, blocks, 1, cpu)
+        kv = torch.empty(1, config.num_key_value_heads, 1, 2, BLOCK_SIZE, config.head_dim)
+        attention = triton_backend().attention(
+            kv.bfloat16(), self._tables.blocks, config.num_attention_heads, ROWS
+        )
+        self._layout = InputLayout(attention, ROWS, buckets, padded=True)
+        self._sections = self._layout.sections(torch.zeros(self._layout.words).int().numpy())
+        self._fitter = CostFitter(buckets, True, [(Work(each), STEP_S) for each in buckets])
+        resources = Resources(Capacity(blocks, BLOCK_SIZE, 1, ROWS, max_len, True), 1.0)
+        self._scheduler = Scheduler(resources, self._fitter.profile, PrefillPolicy, DecodePolicy)
+        self._encode = msgspec.msgpack.Encoder().encode
+        # Lengths differ, so that rows reach the ends of their blocks in different steps.
+        prompts = [[row] * (context + row % BLOCK_SIZE) for row in range(ROWS)]
+        submits = [Submit(each[0], Job(len(each), max_len), each, []) for each in prompts]
+        self._scheduler.handle(self._scheduler.connect(), Commands(1, list(submits)), 0.0)
+        while resources.prompts:
+            self.step()
+
+    def step(self) -> None:
+        scheduler = self._scheduler
+        step = scheduler.plan(0.0)
+        assert step
+        _, samples = self._layout.pack(step, self._sections)
+        self._tables.update(step)
+        self._fitter.observe(scheduler.complete([7] * samples, 0.0), STEP_S)
+        for _, report in scheduler.reports(0.0):
+            self._encode(report)
+
+
+def run() -> list[HostRow]:
+    """The best round for each context. Rounds alternate, so a busy moment cannot favour one."""
+    workers = {context: StubbedWorker(context) for context in CONTEXTS}
+    best_s = dict.fromkeys(CONTEXTS, float("inf"))
+    for _ in range(ROUNDS):
+        for context, worker in workers.items():
+            started_s = time.thread_time()
+            for _ in range(STEPS):
+                worker.step()
+            best_s[context] = min(best_s[context], (time.thread_time() - started_s) / STEPS)
+    return [HostRow(ROWS, context, seconds * 1e6) for context, seconds in best_s.items()]
+
+
+def print_rows(rows: list[HostRow]) -> None:
+    figures = [(str(row.rows), f"{row.context:,}", f"{row.mean_us:,.0f}") for row in rows]
+    print_table(("Running", "Context", "Host µs a step"), figures, labels=0)
+
+
+if __name__ == "__main__":
+    print_rows(run())

@@ -1,0 +1,72 @@
+"""Starts a real server for a benchmark, and sends it streaming requests at little cost."""
+
+import asyncio
+import json
+import re
+import signal
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from twinpool.protocol.errors import SetupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@contextmanager
+def running(*arguments: str) -> Iterator["subprocess.Popen[str]"]:
+    command = [sys.executable, "-P", "-m", "twinpool", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def ready_url(process: "subprocess.Popen[str]") -> str:
+    for line in process.stdout or ():
+        if found := re.search(r"ready at (\S+)", line):
+            return found[1]
+    raise SetupError("the server did not start")
+
+
+def workers(url: str) -> list[dict[str, Any]]:
+    with urllib.request.urlopen(f"{url}/admin/cluster") as reply:
+        return list(json.load(reply)["workers"])
+
+
+class EventCounter(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.events = self.reads = 0
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def data_received(self, data: bytes) -> None:
+        self.events += data.count(b"data: {")
+        self.reads += 1
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set_result(None)
+
+
+async def stream_all(url: str, prompts: Sequence[list[int]], tokens: int) -> list[EventCounter]:
+    """All prompts at once, greedily. Every token is an event, even half a character."""
+
+    async def stream(prompt: list[int]) -> EventCounter:
+        address = urlsplit(url)
+        flags = dict.fromkeys(("stream", "ignore_eos", "return_token_ids"), True)
+        body = json.dumps({"prompt": prompt, "max_tokens": tokens, "temperature": 0} | flags)
+        transport, counter = await asyncio.get_running_loop().create_connection(
+            EventCounter, address.hostname or "", address.port or 80
+        )
+        head = f"POST /v1/completions HTTP/1.1\r\nhost: {address.netloc}\r\nconnection: close"
+        transport.write(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        await counter.closed
+        if counter.events != tokens:
+            raise SetupError(f"a stream gave {counter.events} of its {tokens} tokens")
+        return counter
+
+    return await asyncio.gather(*map(stream, prompts))

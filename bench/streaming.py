@@ -1,0 +1,109 @@
+"""Tokens that one coordinator streams for each second of CPU, fed by workers with no model."""
+
+import multiprocessing
+import os
+import random
+import shutil
+import tempfile
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from twinpool.bench.served import DEFAULT_MODEL, ready_url, running, stream_all, workers
+from twinpool.decode_worker.policy import DecodePolicy
+from twinpool.engine.engine import Engine
+from twinpool.engine.plan import Step, StepResult
+from twinpool.engine.warm_up import warm_up
+from twinpool.kv_transfer.endpoint import Door
+from twinpool.kv_transfer.probe import PROBE_AREA_BYTES
+from twinpool.prefill_worker.policy import PrefillPolicy
+from twinpool.protocol.checkpoint import open_checkpoint, read_json
+from twinpool.protocol.messages import Role
+from twinpool.protocol.network import listen
+from twinpool.protocol.settings import (
+    Device,
+    EngineSettings,
+    LoadFormat,
+    ModelSettings,
+    WorkerSettings,
+)
+from twinpool.worker.loop import StepLoop
+from twinpool.worker.policies import Resources
+from twinpool.worker.scheduler import Scheduler
+
+CLIENTS, WORKERS, TOKENS = 512, 4, 512
+# Slow enough that the coordinator keeps up, so that each token costs a write of its own.
+STEP_S = 0.02
+
+
+class FakeLauncher:
+    def __init__(self, vocab: int) -> None:
+        self._ids, self._device = range(1000, vocab), ThreadPoolExecutor(1)
+
+    def launch(self, step: Step) -> Future[StepResult]:
+        return self._device.submit(self._run, step)
+
+    def _run(self, step: Step) -> StepResult:
+        time.sleep(STEP_S)
+        count = len(step.decode_rows) + sum(chunk.samples for chunk in step.chunks)
+        return StepResult(random.choices(self._ids, k=count), STEP_S)
+
+
+def fake_worker(model: str, control: str) -> None:
+    engine_settings = EngineSettings(Device.CPU, load_format=LoadFormat.DUMMY, threads=1)
+    settings = WorkerSettings(Role.DECODE, ModelSettings(model), coordinators=(control,))
+    checkpoint = open_checkpoint(settings.model, weights=False)
+    engine_settings = msgspec.structs.replace(engine_settings, kv_cache_tokens=CLIENTS * TOKENS)
+    engine = Engine(checkpoint, engine_settings, PROBE_AREA_BYTES)
+    engine.launcher = FakeLauncher(checkpoint.config.vocab_size)
+    fitter = warm_up(engine)
+    resources = Resources(engine.capacity, settings.transfer.timeout_s)
+    scheduler = Scheduler(resources, fitter.profile, PrefillPolicy, DecodePolicy)
+    StepLoop(settings, engine, fitter, scheduler, Door(str(os.getpid()), settings.transfer)).run()
+
+
+def shrunken_model(folder: Path) -> str:
+    """The default model's real tokenizer, over a config too small to cost anything."""
+    source = open_checkpoint(ModelSettings(DEFAULT_MODEL), weights=False).folder
+    for path in source.glob("*token*"):
+        shutil.copy(path, folder)
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = read_json(source / "config.json") | heads | sizes
+    (folder / "config.json").write_bytes(msgspec.json.encode(config))
+    return str(folder)
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def main() -> None:
+    with listen("127.0.0.1", 0) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        model = shrunken_model(Path(folder))
+        for _ in range(WORKERS):
+            arguments = (model, f"127.0.0.1:{port}")
+            spawn = multiprocessing.get_context("spawn")
+            spawn.Process(target=fake_worker, args=arguments, daemon=True).start()
+        with running("coordinator", model, "--port", "0", "--control-port", str(port)) as process:
+            url = ready_url(process)
+            while [worker["state"] for worker in workers(url)] != ["ready"] * WORKERS:
+                time.sleep(0.1)
+            before_s = cpu_seconds(process.pid)
+            streams = uvloop.run(stream_all(url, [[1000 + i] * 16 for i in range(CLIENTS)], TOKENS))
+            spent_s = cpu_seconds(process.pid) - before_s
+    tokens, reads = CLIENTS * TOKENS, sum(stream.reads for stream in streams)
+    print(
+        f"{tokens / spent_s:,.0f} tokens per CPU-second to {CLIENTS} clients"
+        f" ({tokens / reads:.2f} tokens in each read, {spent_s:.1f} CPU-seconds)"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""`twinpool bench`."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.settings import Device
+
+app = typer.Typer(no_args_is_help=True, help="Measure kernels and steps.")
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+OnDevice = Annotated[Device, typer.Option(help="auto: a GPU if there is one.")]
+
+
+def print_json(results: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(results)).decode())
+
+
+@app.command()
+def kernels(
+    device: OnDevice = Device.AUTO,
+    tune: Annotated[bool, typer.Option("--tune", help="First find this GPU's best tiles.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Each kernel's time, rate, and share of this device's measured ceiling."""
+    from twinpool.bench import kernel_bench
+    from twinpool.engine.engine import pick_device
+
+    where = pick_device(device)
+    if tune and where.type != "cuda":
+        raise SetupError("--tune needs a GPU")
+    rows = kernel_bench.run(str(where), tune=tune)
+    (print_json if as_json else kernel_bench.print_rows)(rows)
+
+
+@app.command()
+def step(
+    device: OnDevice = Device.AUTO,
+    shape: Annotated[
+        str | None,
+        typer.Option(help="smollm2-135m (a CPU's default), llama-8b (a GPU's), llama-70b."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Whole steps with random weights: device and host time, and share of the ceiling."""
+    from twinpool.bench import step as step_bench
+    from twinpool.bench.shapes import SHAPES
+
+    if shape and shape not in SHAPES:
+        raise SetupError(f"--shape must be one of {', '.join(SHAPES)}, not {shape}")
+    (print_json if as_json else step_bench.print_results)(step_bench.run(device, shape))
