@@ -10,6 +10,8 @@ from bisect import insort
 from itertools import count
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from twinpool.coordinator.request import Attempt, Finish, Request, RequestError
 from twinpool.coordinator.roster import Roster
 from twinpool.coordinator.router import Route, Router
@@ -91,7 +93,7 @@ class Dispatcher:
 
     def tick(self, now_s: float) -> None:
         longest = self.roster.longest_context() or 0
-        for request in [each for each in self.queue if each.job.max_len > longest]:
+        for request in [each for each in self.queue if each.least_context > longest]:
             if now_s - request.queued_s >= self.settings.no_worker_wait_s:
                 self._fail(request, RequestError(503, "no worker can serve the request"), now_s)
         self.dispatch(now_s)
@@ -108,7 +110,7 @@ class Dispatcher:
         index = 0
         while index < len(self.queue):
             request = self.queue[index]
-            if request.job.max_len > longest:
+            if request.least_context > longest:
                 index += 1
             elif route := self._router.route(request, now_s):
                 del self.queue[index]
@@ -135,6 +137,8 @@ class Dispatcher:
         insort(self.queue, request, key=attrgetter("order"))
 
     def _start(self, request: Request, route: Route, now_s: float) -> None:
+        if (room := route.home.worker.capacity.max_len) < request.job.max_len:
+            request.job = replace(request.job, max_len=room)
         source = route.source.worker if route.source else None
         attempt = Attempt(next(self._attempt_ids), request, route.home.worker, source)
         self.attempts[attempt.id] = request.attempt = attempt

@@ -32,6 +32,7 @@ WORKER_GAUGES: dict[str, tuple[str, Callable[[WorkerView], float]]] = {
 }
 WORKER_COUNTERS = {
     "steps": "Steps launched.",
+    "step_seconds": "Time that the device spent in steps.",
     "prefill_tokens": "Prompt tokens computed.",
     "decode_tokens": "Decode rows computed.",
     "preemptions": "Requests given back for lack of memory.",

@@ -38,6 +38,7 @@ class Request:
     hashes: list[BlockHash]
     listener: Listener
     ttft_s: float | None = None  # The stated target, if any.
+    open_ended: bool = False  # It asked for no length, so it takes what its worker has room for.
     arrived_s: float = 0.0
     due_s: float = 0.0
     rank_s: float = 0.0
@@ -50,6 +51,10 @@ class Request:
     was_refused: bool = False
     # Choices with the same prompt, held back until this one has put it in a cache.
     followers: list["Request"] = field(default_factory=list)
+
+    @property
+    def least_context(self) -> int:
+        return len(self.tokens) + 1 if self.open_ended else self.job.max_len
 
     @property
     def order(self) -> tuple[int, float]:

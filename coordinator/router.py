@@ -60,8 +60,9 @@ class Router:
     def route(self, request: Request, now_s: float) -> Route | None:
         """None if the request should stay in the queue for now."""
         roster, length = self._roster, len(request.tokens)
-        reserved = reserved_blocks(length, request.job.max_len, roster.block_size)
-        able = [each for each in roster.homes() if request.job.max_len <= each.capacity.max_len]
+        max_len = min(request.job.max_len, roster.longest_context() or 0)
+        reserved = reserved_blocks(length, max_len, roster.block_size)
+        able = [each for each in roster.homes() if request.least_context <= each.capacity.max_len]
         homes = self._options(able, request, reserved, now_s)
         pool = [] if request.avoid_transfer else roster.ready[Role.PREFILL]
         pool = [each for each in pool if length <= each.capacity.max_len]

@@ -11,6 +11,8 @@ from twinpool.worker.sequence import Sequence
 
 # One frozen peer may tie up at most this share of the pool.
 QUARANTINE_SHARE = 1 / 8
+# Only a finished pull counts as progress, so even a slow link must finish one within the timeout.
+LARGEST_PULL_BYTES = 128 << 20
 
 
 class Outcome(Enum):
@@ -32,8 +34,9 @@ class Receiver:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         most_open = max(1, int(resources.capacity.blocks * QUARANTINE_SHARE))
+        pull_blocks = max(1, LARGEST_PULL_BYTES // resources.capacity.block_bytes)
         self.pulls: Pulls[Sequence] = Pulls(
-            resources.memory.pool, most_open, resources.transfer_timeout_s
+            resources.memory.pool, most_open, pull_blocks, resources.transfer_timeout_s
         )
         self._fills: dict[Sequence, Fill] = {}
 

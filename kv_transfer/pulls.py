@@ -48,9 +48,12 @@ class Lane(Generic[Owner]):
 
 
 class Pulls(Generic[Owner]):
-    def __init__(self, pool: BlockHolder, most_open_blocks: int, timeout_s: float) -> None:
+    def __init__(
+        self, pool: BlockHolder, most_open_blocks: int, pull_blocks: int, timeout_s: float
+    ) -> None:
         self._pool = pool
         self._most_open_blocks = most_open_blocks  # Per peer, which bounds the quarantine.
+        self._pull_blocks = min(pull_blocks, most_open_blocks)
         self._timeout_s = timeout_s
         self._lanes: dict[WorkerId, Lane[Owner]] = {}
         self._ids = count()
@@ -67,8 +70,8 @@ class Pulls(Generic[Owner]):
         self, owner: Owner, peer: WorkerId, source: list[int], target: list[int], now_s: float
     ) -> None:
         lane = self._lanes.setdefault(peer, Lane(now_s))
-        for start in range(0, len(source), self._most_open_blocks):
-            part = slice(start, start + self._most_open_blocks)
+        for start in range(0, len(source), self._pull_blocks):
+            part = slice(start, start + self._pull_blocks)
             lane.waiting.append(
                 Wanted(Pull(next(self._ids), peer, source[part], target[part]), owner)
             )

@@ -48,6 +48,7 @@ class CostProfile(Struct, frozen=True):
     attention_s: float
     efficient_chunk: int  # The smallest chunk that runs near full speed.
     derived: Targets  # What holds when the operator states no target.
+    error: float = 0.0  # The median error on recent steps, each predicted before it was seen.
     overrun: float = 0.0  # Nine steps in ten take at most this share longer than predicted.
 
     def step_s(self, work: Work) -> float:

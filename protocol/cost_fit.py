@@ -25,6 +25,7 @@ class CostFitter:
         self._warm_up_s = np.array([seconds for _, seconds in warm_up])
         self._features_seen = np.zeros((WINDOW_STEPS, len(buckets) + SLOPES))
         self._seconds_seen = np.zeros(WINDOW_STEPS)
+        self._ratios_seen = np.ones(WINDOW_STEPS)  # Measured over predicted.
         self._steps_seen = 0
         self._unfitted_s = 0.0
         weights = np.ones(len(warm_up))
@@ -36,6 +37,7 @@ class CostFitter:
         slot = self._steps_seen % WINDOW_STEPS
         self._features_seen[slot] = self._features(work)
         self._seconds_seen[slot] = seconds
+        self._ratios_seen[slot] = seconds / self.profile.step_s(work)
         self._steps_seen += 1
         self._unfitted_s += seconds
         if self._unfitted_s >= REFIT_AFTER_S:
@@ -56,7 +58,11 @@ class CostFitter:
             np.repeat([1.0, WARM_UP_WEIGHT], [len(seconds), len(self._warm_up_s)]),
         )
         overrun = float(np.quantile(seconds / (features @ prices), 0.9)) - 1
-        self.profile = replace(_priced(self.profile, prices), overrun=min(max(overrun, 0.0), 0.5))
+        self.profile = replace(
+            _priced(self.profile, prices),
+            error=float(np.median(np.abs(1 / self._ratios_seen[: self._steps_seen] - 1))),
+            overrun=min(max(overrun, 0.0), 0.5),
+        )
 
     def _features(self, work: Work) -> np.ndarray:
         buckets = self._buckets
@@ -71,8 +77,13 @@ class CostFitter:
 
 
 def _solve(features: np.ndarray, seconds: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Least squares on relative error, with no negative price."""
+    """Least squares on relative error, with no negative price.
+
+    It solves for each bucket's rise over the one before: chunk sizing bisects, so more tokens
+    must never look cheaper.
+    """
     system = features * (weights / seconds)[:, None]
+    system[:, :-SLOPES] = np.cumsum(system[:, -SLOPES - 1 :: -1], axis=1)[:, ::-1]
     scale = np.maximum(system.max(axis=0), 1e-30)
     system = system / scale
     gram, moments = system.T @ system + 1e-9 * np.eye(len(scale)), system.T @ weights
@@ -85,8 +96,7 @@ def _solve(features: np.ndarray, seconds: np.ndarray, weights: np.ndarray) -> np
             break
         free[prices.argmin()] = False
     prices /= scale
-    # Chunk sizing bisects, so more tokens must never look cheaper.
-    prices[:-SLOPES] = np.maximum.accumulate(np.maximum(prices[:-SLOPES], 1e-7))
+    prices[:-SLOPES] = np.maximum(np.cumsum(prices[:-SLOPES]), 1e-7)
     return prices
 
 

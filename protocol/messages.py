@@ -131,6 +131,7 @@ class Counters(Struct, array_like=True):
     """Totals since the worker started."""
 
     steps: int = 0
+    step_seconds: float = 0.0
     prefill_tokens: int = 0
     decode_tokens: int = 0
     preemptions: int = 0

@@ -9,7 +9,7 @@ torch=torch==2.13.0
 install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
 
 echo "Installing into $venv; the first time takes a few minutes."
-if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then
+if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then
   "${install[@]}" "$torch"
 else
   # PyPI's build brings gigabytes of CUDA. A CPU build that pip can already see spares the trip.

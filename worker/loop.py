@@ -78,6 +78,7 @@ class StepLoop:
         while self._running and self._running[0].done():
             result = self._running.popleft().result()
             work = self._scheduler.complete(result.tokens, time.monotonic())
+            self._scheduler.resources.counters.step_seconds += result.seconds
             self._fitter.observe(work, result.seconds)
             self._scheduler.cost = self._fitter.profile
 

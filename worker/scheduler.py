@@ -6,7 +6,7 @@ memory: what it cannot hold goes back to the coordinator, as does what it preemp
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from twinpool.engine.plan import MOST_IN_FLIGHT, Step
@@ -42,9 +42,13 @@ class Launched:
 
 class Scheduler:
     def __init__(
-        self, resources: Resources, prefill: Prefilling, decode: Decoding, cost: CostProfile
+        self,
+        resources: Resources,
+        cost: CostProfile,
+        prefill: Callable[[Resources], Prefilling],
+        decode: Callable[[Resources], Decoding],
     ) -> None:
-        self.resources, self.prefill, self.decode = resources, prefill, decode
+        self.resources, self.prefill, self.decode = resources, prefill(resources), decode(resources)
         self.cost = cost
         self.clients: list[Client] = []
         self.in_flight: deque[Launched] = deque()

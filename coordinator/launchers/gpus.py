@@ -7,11 +7,15 @@ import pynvml
 
 from twinpool.protocol.errors import SetupError
 
+# What each process takes beside its tensors.
+CUDA_CONTEXT_BYTES = 768 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
     name: str  # As CUDA_VISIBLE_DEVICES takes it.
-    free_share: float
+    free_bytes: int
+    total_bytes: int
 
 
 def find_gpus() -> list[Gpu]:
@@ -35,9 +39,11 @@ def _describe(name: str) -> Gpu:
     else:
         handle = pynvml.nvmlDeviceGetHandleByUUID(name)
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    return Gpu(pynvml.nvmlDeviceGetUUID(handle), memory.free / memory.total)
+    return Gpu(pynvml.nvmlDeviceGetUUID(handle), memory.free, memory.total)
 
 
 def memory_share(gpu: Gpu, utilization: float, workers: int) -> float:
     """Each worker's share of the whole card: one budget of what was free, split evenly."""
-    return utilization * gpu.free_share / workers if workers > 1 else utilization
+    if workers == 1:
+        return utilization
+    return utilization * (gpu.free_bytes / workers - CUDA_CONTEXT_BYTES) / gpu.total_bytes

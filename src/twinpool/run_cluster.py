@@ -16,6 +16,7 @@ from twinpool.coordinator.launchers.gpus import Gpu
 from twinpool.coordinator.launchers.local import Child, LocalLauncher
 from twinpool.coordinator.server import Coordinator
 from twinpool.protocol.checkpoint import open_checkpoint
+from twinpool.protocol.errors import SetupError
 from twinpool.protocol.network import is_wildcard, join_address, listen
 from twinpool.protocol.settings import CoordinatorSettings, LoadFormat, WorkerSettings
 
@@ -32,7 +33,10 @@ def run_cluster(
     model = replace(settings.model, name=str(checkpoint.folder), revision=None)
     workers = [replace(worker, model=model) for worker in workers]
     launcher = LocalLauncher(gpus, len(workers))
-    uvloop.run(_run(Coordinator(settings, checkpoint), settings, listener, launcher, workers))
+    coordinator = Coordinator(settings, checkpoint)
+    # Not uvloop.run(), which would keep Ctrl-C waiting for the thread that loads the tokenizer.
+    loop = uvloop.new_event_loop()
+    loop.run_until_complete(_run(coordinator, settings, listener, launcher, workers))
 
 
 async def _run(
@@ -87,6 +91,10 @@ async def _announce(coordinator: Coordinator, url: str, workers: int) -> None:
     if not workers:
         log.info("listening on %s, and waiting for workers", url)
     while sum(map(len, coordinator.roster.ready.values())) < max(workers, 1):
+        for worker in coordinator.roster.workers.values() if workers else ():
+            for link in worker.links.values():
+                if not link.transport:
+                    raise SetupError(link.warning)
         await asyncio.sleep(0.02)
     coordinator.announced = True
     print(_banner(coordinator, url), flush=True)

@@ -35,9 +35,7 @@ def run_worker(settings: WorkerSettings) -> None:
     )
     fitter = warm_up(engine)
     resources = Resources(capacity, settings.transfer.timeout_s)
-    scheduler = Scheduler(
-        resources, PrefillPolicy(resources), DecodePolicy(resources), fitter.profile
-    )
+    scheduler = Scheduler(resources, fitter.profile, PrefillPolicy, DecodePolicy)
     loop = StepLoop(settings, engine, fitter, scheduler, door)
     log.info("worker %s started in %.1f s", door.card.id, time.monotonic() - started_s)
     gc.freeze()  # A full collection over the imported libraries would take many steps' time.

@@ -38,7 +38,7 @@ def expected(model):
 
 def on_gpu(model, **settings):
     sizes = {"max_num_batched_tokens": 256, "kv_cache_tokens": 16384}
-    return build_engine(model, 64, device=Device.CUDA, **sizes, **settings)
+    return build_engine(model, 64, device=Device.CUDA, **sizes | settings)
 
 
 def test_float32_graphs_give_transformers_tokens(model, expected):
@@ -57,7 +57,11 @@ def test_graphs_equal_eager(model, sampling):
 
 
 def test_bfloat16_is_as_close_to_float32_as_transformers_own(model):
-    prompt, engine = PROMPTS[4], on_gpu(model, dtype=Dtype.BFLOAT16)
+    assert_close_to_float32(model, PROMPTS[4])
+
+
+def assert_close_to_float32(model, prompt, **settings):
+    engine = on_gpu(model, dtype=Dtype.BFLOAT16, **settings)
     Driver(engine).generate([prompt], 1)
     ours = engine.model.logits(engine.runner.hidden[: len(prompt)]).float().cpu()
     exact = Reference(model).logits(prompt)
@@ -83,4 +87,25 @@ def test_a_prefill_and_a_decode_worker_share_the_gpu(model, expected):
             assert together(lambda prompt: server.tokens(prompt, 16), PROMPTS) == expected
         (decode,) = server.workers("decode")
         assert decode["kv_bytes_received"] > 0 and decode["prefill_tokens"] == 0
+        server.assert_clean()
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    """With the 8B model's heads, whose long chunks take the TMA kernel."""
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    shape = {"hidden_size": 512, "initializer_range": 0.06}
+    return write_model(tmp_path_factory.mktemp("wide"), **heads, **shape)
+
+
+def test_long_chunks_in_graphs_are_as_close_to_float32_as_transformers_own(wide_model):
+    prompt = random_prompt(1500, seed=1)
+    assert_close_to_float32(wide_model, prompt, max_num_batched_tokens=2048)
+
+
+def test_serve_with_every_default(wide_model):
+    with serve(wide_model, device="auto") as server:
+        assert {worker["device"] for worker in server.workers()} == {"cuda"}
+        answers = together(lambda n: server.tokens(random_prompt(n), 40), range(1, 4000, 50))
+        assert all(len(answer) == 40 for answer in answers)
         server.assert_clean()

@@ -33,9 +33,7 @@ class Driver:
         self.engine, self.steps = engine, []
         cost = CostProfile((engine.buckets[-1],), (1e-3,), True, 0, 0, 0, 1, Targets(1, 1))
         resources = Resources(engine.capacity, 1.0)
-        self.scheduler = Scheduler(
-            resources, PrefillPolicy(resources), DecodePolicy(resources), cost
-        )
+        self.scheduler = Scheduler(resources, cost, PrefillPolicy, DecodePolicy)
         self.client = self.scheduler.connect()
         self.attempts = 0
 

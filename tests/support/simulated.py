@@ -40,7 +40,9 @@ class Simulated:
     def __init__(
         self, prefill=1, decode=1, blocks=64, rows=16, block_s=0.001, cost=COST, **routing
     ):
-        capacity = Capacity(blocks, B, 10**6, rows, blocks * B)
+        capacity = Capacity(
+            blocks, B, 10**6, rows, blocks * B, routing.pop("shares_prefixes", False)
+        )
         self.world = World(capacity, cost, KvModel, 1e-3 / block_s, transfer_timeout_s=1.0)
         self.clock = self.world.clock
         routing.setdefault("local_prefill", LocalPrefill.NEVER)
