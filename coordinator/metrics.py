@@ -38,6 +38,7 @@ WORKER_COUNTERS = {
     "preemptions": "Requests given back for lack of memory.",
     "kv_bytes_received": "KV bytes pulled.",
     "pulls_failed": "Transfers that failed, timed out or were not confirmed.",
+    "kv_mismatches": "Pulls whose checksums differed from the source's.",
     "leases_expired": "Leases that ran out before their reader finished.",
 }
 
@@ -49,6 +50,7 @@ class ClusterCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
         yield from self._workers()
+        yield self._links()
 
     def _requests(self) -> Iterator[Metric]:
         dispatcher, stats = self._dispatcher, self._dispatcher.stats
@@ -85,6 +87,17 @@ class ClusterCollector(Collector):
             for worker in workers:
                 counter.add_metric([worker.role, worker.id], getattr(worker.load.counters, name))
             yield counter
+
+    def _links(self) -> Metric:
+        meaning, labels = (
+            "Each pair's measured speed; 0 if it is down.",
+            ["worker", "peer", "transport"],
+        )
+        speeds = GaugeMetricFamily("twinpool_link_gb_per_second", meaning, labels=labels)
+        for worker in self._dispatcher.roster.workers.values():
+            for link in worker.links.values():
+                speeds.add_metric([worker.id, link.peer, link.transport or "none"], link.gb_per_s)
+        return speeds
 
 
 def by_label(name: str, meaning: str, label: str, counts: Counter[str]) -> Metric:

@@ -71,6 +71,7 @@ class Receiver:
         """Returns the sequence that it has failed, if any."""
         wanted = self.pulls.close(done, now_s)
         seq, blocks = wanted.owner, len(wanted.pull.target)
+        self._resources.counters.kv_mismatches += done.corrupt
         if seq is None or not done.ok:
             return seq
         self._resources.counters.kv_bytes_received += blocks * self._resources.capacity.block_bytes

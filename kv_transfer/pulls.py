@@ -29,6 +29,7 @@ class PullDone(NamedTuple):
     id: int
     peer: WorkerId
     ok: bool
+    corrupt: bool = False  # It arrived, but its checksums differ from the source's.
 
 
 @dataclass(slots=True)

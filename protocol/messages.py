@@ -137,6 +137,7 @@ class Counters(Struct, array_like=True):
     preemptions: int = 0
     kv_bytes_received: int = 0
     pulls_failed: int = 0
+    kv_mismatches: int = 0
     leases_expired: int = 0
 
 

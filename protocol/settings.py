@@ -32,6 +32,14 @@ class LocalPrefill(StrEnum):
     NEVER = "never"
 
 
+class KvTransport(StrEnum):
+    AUTO = "auto"
+    NIXL = "nixl"
+    NCCL = "nccl"
+    TCP = "tcp"
+    CUDA_IPC = "cuda-ipc"
+
+
 class ModelSettings(Struct, frozen=True):
     """What the coordinator and every worker must agree on."""
 
@@ -59,6 +67,8 @@ class TransferSettings(Struct, frozen=True):
     port: int = 0
     advertise: str | None = None  # HOST or HOST:PORT. None: the bound address.
     timeout_s: float = 10.0
+    transport: KvTransport = KvTransport.AUTO
+    verify: bool = False
 
 
 class WorkerSettings(Struct, frozen=True):

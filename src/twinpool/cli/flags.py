@@ -12,6 +12,7 @@ from twinpool.protocol.settings import (
     Device,
     Dtype,
     EngineSettings,
+    KvTransport,
     LoadFormat,
     LocalPrefill,
     ModelSettings,
@@ -90,6 +91,13 @@ class EngineFlags:
 
 @dataclass
 class TransferFlags:
+    kv_transport: Annotated[
+        KvTransport, transfer_flag(help="How KV blocks move. auto chooses for each pair.")
+    ] = TRANSFER.transport
+    verify_kv: Annotated[
+        bool,
+        transfer_flag("--verify-kv", help="Checksum every block, and recompute on a mismatch."),
+    ] = False
     kv_timeout: Annotated[
         float,
         transfer_flag(
@@ -98,7 +106,9 @@ class TransferFlags:
     ] = f"{TRANSFER.timeout_s:g}s"  # type: ignore[assignment]
 
     def settings(self) -> TransferSettings:
-        return TransferSettings(timeout_s=self.kv_timeout)
+        return TransferSettings(
+            timeout_s=self.kv_timeout, transport=self.kv_transport, verify=self.verify_kv
+        )
 
 
 @dataclass
