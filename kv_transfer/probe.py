@@ -2,15 +2,19 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from twinpool.kv_transfer.threads import SideStream
 from twinpool.kv_transfer.transport import Reader, Run, TransferError
 
 # Enough for a figure near the link's real speed. Half holds a pattern, and half receives it.
 PROBE_AREA_BYTES = 16 << 20
-LOCK_WAIT_S = 5.0
+READS = 4  # The first also pays for setting the path up.
+LONGEST_TURN_S = 5.0
 
 
 class Probe:
@@ -19,30 +23,41 @@ class Probe:
         self.first_block = first_block
         area = pool[first_block : first_block + 2 * self.blocks].view(-1).view(torch.int32)
         self._pattern, self._landing = area.chunk(2)
+        self._stream = SideStream(pool.device)
+        self._turn_ended = threading.Condition()
+        self._turn_ends_s = 0.0
         torch.arange(1, len(self._pattern) + 1, out=self._pattern)
-        self._lock = threading.Lock()
-        self._wait_for_device()
+        if pool.is_cuda:  # Loading a kernel may wait for the whole device, so do it before serving.
+            torch.equal(self._landing.zero_(), self._pattern)
+            torch.cuda.synchronize(pool.device)
 
     def gb_per_s(self, reader: Reader, source_block: int) -> float:
-        # A frozen peer may never let go. Every peer has the same pattern, so sharing is harmless.
-        locked = self._lock.acquire(timeout=LOCK_WAIT_S)
-        try:
-            # The first read also pays for setting the path up.
-            return max(self._read(reader, source_block) for _ in range(3))
-        finally:
-            if locked:
-                self._lock.release()
+        return max(self._read(reader, source_block) for _ in range(READS))
 
     def _read(self, reader: Reader, source_block: int) -> float:
-        self._landing.zero_()
-        self._wait_for_device()
-        started_s = time.perf_counter()
-        reader.read([Run(source_block, self.first_block + self.blocks, self.blocks)])
-        seconds = time.perf_counter() - started_s
-        if not torch.equal(self._landing, self._pattern):
-            raise TransferError("the test transfer delivered wrong bytes")
+        with self._turn():
+            with self._stream.current():
+                self._landing.zero_()
+            self._stream.wait()
+            started_s = time.perf_counter()
+            reader.read([Run(source_block, self.first_block + self.blocks, self.blocks)])
+            seconds = time.perf_counter() - started_s
+            with self._stream.current():
+                if not torch.equal(self._landing, self._pattern):
+                    raise TransferError("the test transfer delivered wrong bytes")
         return self._landing.nbytes / seconds / 1e9
 
-    def _wait_for_device(self) -> None:
-        if self._pattern.is_cuda:
-            torch.cuda.current_stream(self._pattern.device).synchronize()
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A lock that lapses, as a frozen peer never lets go. Late bytes are the same pattern."""
+        with self._turn_ended:
+            while (left_s := self._turn_ends_s - time.monotonic()) > 0:
+                self._turn_ended.wait(left_s)
+            self._turn_ends_s = own_end_s = time.monotonic() + LONGEST_TURN_S
+        try:
+            yield
+        finally:
+            with self._turn_ended:
+                if self._turn_ends_s == own_end_s:
+                    self._turn_ends_s = 0.0
+                    self._turn_ended.notify_all()

@@ -1,0 +1,60 @@
+"""The one port on which a worker serves KV."""
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from twinpool.kv_transfer.transport import Channel, TransferError, cause_of
+from twinpool.protocol.control import PeerCard
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.messages import WorkerId
+from twinpool.protocol.network import is_wildcard, join_address, listen, split_address
+from twinpool.protocol.settings import TransferSettings
+
+log = logging.getLogger(__name__)
+
+ACCEPT_RETRY_S = 0.1
+
+
+class Door:
+    """The listening socket, opened before the model loads so that a wrong address fails early."""
+
+    def __init__(self, worker_id: WorkerId, settings: TransferSettings) -> None:
+        self.listener = listen(settings.host, settings.port)
+        self.bound_host, bound_port = self.listener.getsockname()[:2]
+        host, port = settings.host, bound_port
+        if settings.advertise:
+            host, port = split_address(settings.advertise, bound_port)
+        if is_wildcard(host):
+            raise SetupError(f"peers cannot dial {host}; give this host's address with --advertise")
+        self.card = PeerCard(worker_id, host, port)
+        try:
+            socket.create_connection((host, port), settings.timeout_s).close()
+        except OSError as error:
+            address = join_address(host, port)
+            raise SetupError(f"nothing answers at the advertised {address}: {error}") from None
+
+    def open(self, serve: Callable[[Channel], None]) -> None:
+        """Call `serve` for every connection from now on, each on a thread of its own."""
+        threading.Thread(target=self._accept, args=(serve,), name="kv-accept", daemon=True).start()
+
+    def _accept(self, serve: Callable[[Channel], None]) -> None:
+        while self.listener.fileno() >= 0:
+            try:
+                args = (serve, self.listener.accept()[0])
+                threading.Thread(target=_attend, args=args, name="kv-serve", daemon=True).start()
+            except (OSError, RuntimeError):  # Out of descriptors or threads, until some leave.
+                time.sleep(ACCEPT_RETRY_S)
+
+
+def _attend(serve: Callable[[Channel], None], connection: socket.socket) -> None:
+    try:
+        with connection, closing(Channel(connection)) as channel:
+            serve(channel)
+    except (TransferError, OSError) as error:
+        log.debug("a reader left: %s", error)
+    except Exception as error:
+        log.warning("stopped serving KV to a reader: %s", cause_of(error))

@@ -1,0 +1,51 @@
+"""Working beside the step loop, whose thread and CUDA stream no transfer may hold up."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+
+def in_background(name: str, work: Callable[[], object]) -> Future[object]:
+    """Not an executor, whose threads would keep the process from exiting while a peer is frozen."""
+    future: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error.with_traceback(None))  # Its frames would pin buffers.
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+def use_device(device: torch.device) -> None:
+    """A new thread is on GPU 0, and has no CUDA context until its first runtime call."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.default_stream(device).query()
+
+
+class SideStream:
+    """Device work that neither waits for the default stream nor delays it. On a CPU, nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        # High priority, so that a short copy does not queue behind a whole step.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    def current(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def mark(self) -> Callable[[], None]:
+        """A function that sleeps, without spinning, until what is queued now has run."""
+        if self._stream is None:
+            return lambda: None
+        event = torch.cuda.Event(blocking=True)
+        event.record(self._stream)
+        return event.synchronize
+
+    def wait(self) -> None:
+        self.mark()()
