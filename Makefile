@@ -28,6 +28,7 @@ cpu-bench: $(VENV)/serving
 	$(BIN)/python -P -m twinpool.bench.versus_transformers
 	$(BIN)/python -P -m twinpool.bench.host
 	$(BIN)/python -P -m twinpool.bench.streaming
+	$(BIN)/python -P -m twinpool.bench.hand_off
 	$(BIN)/twinpool bench step --device cpu
 
 gpu-bench:

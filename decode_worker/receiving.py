@@ -26,6 +26,7 @@ class Fill:
     peer: WorkerId
     tokens: int
     missing_blocks: int
+    offered_s: float = 0.0
     confirmed: bool = False
     confirm_by_s: float = float("inf")
 
@@ -53,6 +54,7 @@ class Receiver:
         fill = self._fills[seq]
         if isinstance(message, Offer):
             target = seq.blocks[message.first_block : message.first_block + len(message.blocks)]
+            fill.offered_s = now_s
             self.pulls.add(seq, fill.peer, message.blocks, target, now_s)
         elif isinstance(message, FirstToken):
             seq.tokens.append(message.token)
@@ -63,6 +65,7 @@ class Receiver:
         if not fill.confirmed or len(seq.tokens) == fill.tokens:
             return Outcome.PENDING
         del self._fills[seq]
+        self._resources.counters.hand_off_seconds += now_s - fill.offered_s
         seq.launched = fill.tokens
         self._resources.memory.publish(seq, fill.tokens)
         return Outcome.FILLED
@@ -71,6 +74,7 @@ class Receiver:
         """Returns the sequence that it has failed, if any."""
         wanted = self.pulls.close(done, now_s)
         seq, blocks = wanted.owner, len(wanted.pull.target)
+        self._resources.counters.pull_seconds = self.pulls.busy_s
         self._resources.counters.kv_mismatches += done.corrupt
         if seq is None or not done.ok:
             return seq

@@ -58,6 +58,7 @@ class Pulls(Generic[Owner]):
         self._timeout_s = timeout_s
         self._lanes: dict[WorkerId, Lane[Owner]] = {}
         self._ids = count()
+        self.busy_s = 0.0
 
     def __len__(self) -> int:
         return sum(len(lane.waiting) + len(lane.open) for lane in self._lanes.values())
@@ -95,6 +96,7 @@ class Pulls(Generic[Owner]):
         lane = self._lanes[done.peer]
         wanted = lane.open.pop(done.id)
         lane.open_blocks -= len(wanted.pull.target)
+        self.busy_s += now_s - lane.progressed_at_s
         lane.progressed_at_s = now_s
         self._pool.release(wanted.pull.target)
         self._drop_if_empty(done.peer)

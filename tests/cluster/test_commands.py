@@ -2,13 +2,12 @@ import json
 import shutil
 import signal
 import socket
-from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from tests.support.models import random_prompt
-from tests.support.processes import Process, Server, free_port, run, serve, together, wait_for
+from tests.support.processes import Parts, run, serve, together, wait_for
 
 
 def only_line(result):
@@ -61,24 +60,10 @@ def test_dummy_weights_need_no_files_and_ctrl_c_leaves_no_process(tiny_model, tm
 
 
 def test_parts_start_in_any_order_and_share_the_load(tiny_model, reference):
-    control = free_port()
-    joining = (
-        tiny_model,
-        "--coordinator",
-        f"localhost:{control}",
-        "--threads",
-        1,
-        "--device",
-        "cpu",
-    )
-    with ExitStack() as stack:
-        workers = [
-            stack.enter_context(Process(role, *joining)) for role in ("decode", "prefill") * 2
-        ]
+    with Parts(tiny_model) as parts:
+        workers = [parts.worker(role) for role in ("decode", "prefill") * 2]
         workers[0].expect("waiting for a coordinator")
-        flags = ("--port", 0, "--control-port", control, "--local-prefill", "never")
-        coordinator = stack.enter_context(Process("coordinator", tiny_model, *flags))
-        server = Server(coordinator.expect(r"listening on (http[^,]+)")[1])
+        server = parts.coordinator("--local-prefill", "never")
         server.wait_ready(4)
         prompts = [random_prompt(900, seed) for seed in range(16)]
         answers = together(lambda prompt: server.tokens(prompt, 40), prompts)

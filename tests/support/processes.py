@@ -1,6 +1,7 @@
 """Starts real twinpool processes, and talks to them as a user would."""
 
 import json
+import multiprocessing
 import os
 import re
 import socket
@@ -11,13 +12,20 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import openai
 
 ROOT = Path(__file__).parents[2]
 TWINPOOL = [sys.executable, "-P", "-m", "twinpool"]
+PRELOADED = [
+    "tests.support.processes",
+    "transformers.models.auto.tokenization_auto",
+    "twinpool.cli",
+    "twinpool.run_cluster",
+    "twinpool.run_worker",
+]
 
 
 def wait_for(condition, within_s=30.0):
@@ -92,6 +100,65 @@ class Process:
         self.popen.wait()
         print(self.log)  # pytest shows it beside a failure.
         self._output.close()
+
+
+def _run_command(arguments, log_path, env):
+    from twinpool.cli import main
+
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(env)
+    sys.argv = ["twinpool", *arguments]
+    main()
+
+
+class ForkedPopen:
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        self._process = context.Process(target=_run_command, args=arguments)
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout_s=None):
+        self._process.join(timeout_s)
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+class Forked(Process):
+    """The same command in a real process, forked from one that has done the slow imports."""
+
+    def __init__(self, *arguments, **env):
+        self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed on exit)
+        self.popen = ForkedPopen(list(map(str, arguments)), self._output.name, env)
+        self.pid = self.popen.pid
+
+
+class Parts(ExitStack):
+    """A cluster whose processes are started one at a time."""
+
+    def __init__(self, model, *shared_flags):
+        super().__init__()
+        self.model, self.shared_flags, self.control = model, shared_flags, free_port()
+
+    def coordinator(self, *flags, control=None, api_key="none", **env):
+        ports = ("--port", 0, "--control-port", control or self.control)
+        command = ("coordinator", self.model, *ports, *self.shared_flags, *flags)
+        process = self.enter_context(Forked(*command, **env))
+        return Server(process.expect(r"listening on (http[^,]+)")[1], process, api_key)
+
+    def worker(self, role, *flags, model=None, **env):
+        joining = ("--coordinator", f"127.0.0.1:{self.control}", "--threads", 1, "--device", "cpu")
+        sizes = ("--max-num-batched-tokens", 64, "--kv-cache-tokens", 16384)
+        command = (role, model or self.model, *joining, *sizes, *self.shared_flags, *flags)
+        return self.enter_context(Forked(*command, **env))
 
 
 class Server:

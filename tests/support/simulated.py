@@ -56,17 +56,17 @@ class Simulated:
     def prompt(self, length):
         return [self.rng.randrange(VOCAB) for _ in range(length)]
 
-    def answer(self, prompt, max_tokens=8, seed=0, ttft_s=None, **job):
+    def answer(self, prompt, max_tokens=8, seed=0, ttft_s=None, itl_s=None, **job):
         prompt = self.prompt(prompt) if isinstance(prompt, int) else prompt
-        job.setdefault("itl_s", self.dispatcher.settings.itl_s)
         job = Job(len(prompt), len(prompt) + max_tokens, Sampling(seed=seed), **job)
         answer = Answer(self.clock, prompt, job)
         answer.request.ttft_s = ttft_s or self.dispatcher.settings.ttft_s
+        answer.request.itl_s = itl_s or self.dispatcher.settings.itl_s
         return answer
 
     def submit(self, *answers):
         now_s = self.clock.now_s
-        self.dispatcher.submit([answer.request for answer in answers], now_s, now_s)
+        self.dispatcher.submit([[answer.request for answer in answers]], now_s, now_s)
         self.coordinator.settle()
 
     def ask(self, *arguments, **options):
