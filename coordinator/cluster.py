@@ -6,8 +6,18 @@ from collections.abc import Iterator
 from twinpool.coordinator.dispatcher import Dispatcher
 from twinpool.coordinator.roster import Roster
 from twinpool.coordinator.view import WorkerView
-from twinpool.protocol.control import Directive, Fingerprint, Heartbeat, Join, Peers, WorkerState
-from twinpool.protocol.messages import Commands, Report
+from twinpool.protocol.control import (
+    Directive,
+    Drain,
+    Fingerprint,
+    Heartbeat,
+    Join,
+    Peers,
+    SetRole,
+    Tenure,
+    WorkerState,
+)
+from twinpool.protocol.messages import Commands, Report, Role
 from twinpool.protocol.settings import RoutingSettings
 
 log = logging.getLogger(__name__)
@@ -18,7 +28,6 @@ Outgoing = Commands | Directive | None  # None ends the worker's session.
 
 class Cluster:
     def __init__(self, fingerprint: Fingerprint, settings: RoutingSettings) -> None:
-        self.settings = settings
         self.roster = Roster(fingerprint)
         self.dispatcher = Dispatcher(self.roster, settings)
         self._outgoing: list[tuple[WorkerView, Outgoing]] = []
@@ -47,13 +56,23 @@ class Cluster:
     def on_heartbeat(self, worker: WorkerView, heartbeat: Heartbeat, now_s: float) -> None:
         if worker not in self.roster:
             return
-        links = worker.links
+        links, standing = worker.links, (worker.role, worker.state)
         worker.take_heartbeat(heartbeat)
         for link in worker.links.values():
             if link.warning and link != links.get(link.peer):
                 log.warning("worker %s, from worker %s: %s", worker.id, link.peer, link.warning)
-        if links != worker.links or worker.state is WorkerState.LINKING:
+        changed = links != worker.links or standing != (worker.role, worker.state)
+        if changed or worker.state is WorkerState.LINKING:
             self._membership_changed(now_s)
+
+    def set_role(self, worker: WorkerView, role: Role, tenure: Tenure = Tenure.FREE) -> None:
+        """It takes effect when the worker's next heartbeat says so, which is at once."""
+        self._outgoing.append((worker, SetRole(role, tenure)))
+
+    def drain(self, worker: WorkerView, now_s: float) -> None:
+        self._outgoing.append((worker, Drain()))
+        worker.state = WorkerState.DRAINING
+        self._membership_changed(now_s)
 
     def tick(self, now_s: float) -> None:
         """Call every TICK_S."""
@@ -61,7 +80,7 @@ class Cluster:
         for worker in list(self.roster.workers.values()):
             if overslept:  # This process was the silent one, and has a backlog to read.
                 worker.heard_s = now_s
-            if (silent_s := now_s - worker.heard_s) > self.settings.worker_timeout_s:
+            if (silent_s := now_s - worker.heard_s) > self.dispatcher.settings.worker_timeout_s:
                 self.lose(worker, f"it was silent for {silent_s:.1f} s", now_s)
             elif worker.reports_seen:  # Even an empty message shows up a lost one before it.
                 self._outgoing.append((worker, worker.take_commands()))

@@ -12,6 +12,8 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from twinpool.coordinator.admission import Admission
+from twinpool.coordinator.delivery import DeliveryMargin
 from twinpool.coordinator.request import Attempt, Finish, Request, RequestError
 from twinpool.coordinator.roster import Roster
 from twinpool.coordinator.router import Route, Router
@@ -31,6 +33,7 @@ from twinpool.protocol.messages import (
     ReadsDone,
     Report,
     Returned,
+    Role,
     Started,
     Submit,
 )
@@ -44,27 +47,48 @@ class Dispatcher:
         self.queue: list[Request] = []
         self.attempts: dict[AttemptId, Attempt] = {}
         self._router = Router(roster, settings.local_prefill)
+        self._admission = Admission(roster)
+        self._delivery = DeliveryMargin()
         self._attempt_ids = count(1)
         self._addressed: dict[WorkerView, None] = {}
 
-    def submit(self, choices: list[Request], arrived_s: float, now_s: float) -> None:
-        """Take the choices of one prompt, or raise RequestError and take none."""
-        if len(self.queue) + len(choices) > self.settings.max_queue:
-            self.stats.outcomes["refused"] += len(choices)
-            raise RequestError(429, "the queue is full; try again shortly", code="overloaded")
-        for request in choices:
+    def submit(self, prompts: list[list[Request]], arrived_s: float, now_s: float) -> None:
+        """Take the choices of each of one client's prompts, or raise RequestError and take none."""
+        requests = [request for choices in prompts for request in choices]
+        for request in requests:
             self._hash(request)
-            self._rank(request, arrived_s)
-        leader = choices[0]
-        if reusable_blocks(len(leader.tokens), self.roster.block_size):
-            leader.followers, choices = choices[1:], [leader]
-        for request in choices:
-            self._enqueue(request, now_s)
+            self._assess(request, arrived_s)
+        self.stats.prefill_offered_s += sum(choices[0].prefill_s for choices in prompts)
+        refusal: RequestError | None = RequestError(429, "the queue is full", code="overloaded")
+        first = requests[0]
+        first.refusable = first.ttft_s is not None
+        if len(self.queue) + len(requests) <= self.settings.max_queue:
+            self._enqueue(first, now_s)
+            self.dispatch(now_s)
+            refusal = self._refuse_if_queued(first, now_s)
+        if refusal:
+            self.stats.outcomes["refused"] += len(requests)
+            raise refusal
+        first.refusable &= len(requests) == 1
+        for leader, *others in prompts:
+            if reusable_blocks(len(leader.tokens), self.roster.block_size):
+                leader.followers, others = others, []
+            for request in others if leader is first else [leader, *others]:
+                self._enqueue(request, now_s)
         self.dispatch(now_s)
+
+    def _refuse_if_queued(self, request: Request, now_s: float) -> RequestError | None:
+        if request.attempt or not request.refusable:
+            return None
+        place = self.queue.index(request)
+        refusal = self._admission.refusal(request, self.queue[:place], len(self.attempts), now_s)
+        if refusal:
+            del self.queue[place]
+        return refusal
 
     def cancel(self, request: Request, now_s: float) -> None:
         if not request.ended:
-            self._end(request, "aborted", now_s, worker_knows=False)
+            self._end(request, "aborted", now_s)
 
     def on_report(self, worker: WorkerView, report: Report, now_s: float) -> bool:
         """False if an earlier report was lost, after which the session must end."""
@@ -88,13 +112,17 @@ class Dispatcher:
         self.roster.remove(worker)
         for attempt in list(self.attempts.values()):
             if worker in (attempt.home, attempt.source):
-                self._retry(attempt, Cause.WORKER_LOST, now_s)
+                self._retry(attempt, Cause.WORKER_LOST, now_s, told=worker)
         self.dispatch(now_s)
 
     def tick(self, now_s: float) -> None:
-        longest = self.roster.longest_context() or 0
-        for request in [each for each in self.queue if each.least_context > longest]:
-            if now_s - request.queued_s >= self.settings.no_worker_wait_s:
+        self._delivery.adapt()
+        for request in self.queue.copy():
+            if refusal := self._admission.overdue(request, now_s):
+                self._fail(request, refusal, now_s)
+            elif request.least_context <= self.roster.longest_context:
+                request.queued_s = now_s
+            elif now_s - request.queued_s >= self.settings.no_worker_wait_s:
                 self._fail(request, RequestError(503, "no worker can serve the request"), now_s)
         self.dispatch(now_s)
 
@@ -105,10 +133,8 @@ class Dispatcher:
 
     def dispatch(self, now_s: float) -> None:
         """Strictly in order, so that small requests cannot keep memory from a large one."""
-        if not self.queue or (longest := self.roster.longest_context()) is None:
-            return
-        index = 0
-        while index < len(self.queue):
+        index, longest = 0, self.roster.longest_context
+        while longest and index < len(self.queue):
             request = self.queue[index]
             if request.least_context > longest:
                 index += 1
@@ -118,15 +144,27 @@ class Dispatcher:
             else:
                 break
 
-    def _rank(self, request: Request, arrived_s: float) -> None:
+    def _assess(self, request: Request, arrived_s: float) -> None:
+        """Give it a deadline, a place in every queue, and a likely length."""
+        job, length, block_size = request.job, len(request.tokens), self.roster.block_size
         request.arrived_s = request.due_s = request.rank_s = arrived_s
-        if homes := self.roster.homes():
-            cost, length, block_size = homes[0].cost, len(request.tokens), self.roster.block_size
-            most = reusable_blocks(length, block_size)
-            cached = max(each.cached_blocks(request.hashes, most) for each in homes[:8])
-            request.due_s += request.ttft_s or cost.derived.ttft_s
-            prefill_s = cost.prefill_s(cached * block_size, length)
-            request.rank_s = request.due_s + OVERTAKE_FACTOR * prefill_s
+        if job.stop_ids:
+            likely_len = min(job.max_len, length + round(self._admission.typical_output))
+            request.job = job = replace(job, likely_len=likely_len)
+        if request.itl_s:
+            request.job = replace(job, itl_s=self._delivery.for_worker_s(request.itl_s))
+        if not (homes := self.roster.homes()):
+            request.due_s += request.ttft_s or 0.0
+            return
+        cost, most = homes[0].cost, reusable_blocks(length, block_size)
+        sample = (*homes[:4], *self.roster.ready[Role.PREFILL][:12])
+        cached = max(each.cached_blocks(request.hashes, most) for each in sample)
+        request.prefill_s = cost.prefill_s(cached * block_size, length)
+        request.due_s += request.ttft_s or cost.derived.ttft_s
+        request.rank_s = request.due_s + OVERTAKE_FACTOR * request.prefill_s
+        if request.job.itl_s and not cost.holds_itl(2, length, request.job.itl_s):
+            # No worker could hold it, and trying would only keep everybody else off that worker.
+            request.job, request.itl_s = replace(job, itl_s=None), None
 
     def _hash(self, request: Request) -> None:
         tokens, salt = request.tokens, request.job.salt
@@ -139,6 +177,7 @@ class Dispatcher:
     def _start(self, request: Request, route: Route, now_s: float) -> None:
         if (room := route.home.worker.capacity.max_len) < request.job.max_len:
             request.job = replace(request.job, max_len=room)
+        request.refusable, request.placed_s = False, now_s
         source = route.source.worker if route.source else None
         attempt = Attempt(next(self._attempt_ids), request, route.home.worker, source)
         self.attempts[attempt.id] = request.attempt = attempt
@@ -151,7 +190,7 @@ class Dispatcher:
     def _on_event(self, attempt: Attempt, worker: WorkerView, event: Event, now_s: float) -> None:
         request, source = attempt.request, attempt.source
         if isinstance(event, Returned):
-            self._retry(attempt, event.cause, now_s)
+            self._retry(attempt, event.cause, now_s, told=worker)
         elif isinstance(event, Started):
             if len(request.tokens) == request.job.prompt_len:
                 request.cached_tokens = event.cached_tokens
@@ -175,7 +214,10 @@ class Dispatcher:
             stats.prompt_tokens += job.prompt_len
             stats.cached_tokens += request.cached_tokens
         else:
-            stats.itl_s.observe(now_s - request.last_token_s)
+            stats.itl_s.observe(gap_s := now_s - request.last_token_s)
+            if request.itl_s and len(tokens) > job.prompt_len + 1:  # Not the hand-off's gap.
+                self._delivery.gaps += 1
+                self._delivery.late += gap_s > request.itl_s
         stats.generated_tokens += 1
         request.last_token_s = now_s
         tokens.append(token)
@@ -186,17 +228,17 @@ class Dispatcher:
             finish = Finish.LENGTH
         from_home = worker is attempt.home
         if request.listener.on_token(token, finish):
-            self._end(request, Finish.STOP, now_s, worker_knows=False)
+            self._end(request, Finish.STOP, now_s)
         elif finish:
-            self._end(request, finish, now_s, worker_knows=from_home)
+            self._end(request, finish, now_s, told=worker if from_home else None)
         elif not from_home:
             self._send(attempt.home, FirstToken(attempt.id, token))
         elif request.followers:
             self._release_followers(request, now_s)
 
-    def _retry(self, attempt: Attempt, cause: Cause, now_s: float) -> None:
+    def _retry(self, attempt: Attempt, cause: Cause, now_s: float, told: WorkerView) -> None:
         request = attempt.request
-        self._drop(attempt, worker_knows=False)
+        self._drop(attempt, told)
         self.stats.retries[cause] += 1
         request.avoid_transfer |= cause is Cause.TRANSFER_FAILED
         request.was_refused = cause is Cause.NO_ROOM
@@ -204,24 +246,29 @@ class Dispatcher:
         self._enqueue(request, now_s)
 
     def _fail(self, request: Request, error: RequestError, now_s: float) -> None:
-        self._end(request, "failed", now_s, worker_knows=False)
+        self._end(request, "refused" if error.status == 429 else "failed", now_s)
         request.listener.on_error(error)
 
-    def _end(self, request: Request, outcome: str, now_s: float, worker_knows: bool) -> None:
+    def _end(
+        self, request: Request, outcome: str, now_s: float, told: WorkerView | None = None
+    ) -> None:
         request.ended = True
+        if isinstance(outcome, Finish):
+            self._admission.note_finished(request, now_s)
         if request.attempt:
-            self._drop(request.attempt, worker_knows)
+            self._drop(request.attempt, told)
         elif request in self.queue:
             self.queue.remove(request)
         self.stats.outcomes[outcome] += 1
         self.stats.request_s.observe(now_s - request.arrived_s)
         self._release_followers(request, now_s)
 
-    def _drop(self, attempt: Attempt, worker_knows: bool) -> None:
+    def _drop(self, attempt: Attempt, told: WorkerView | None) -> None:
+        """Abort it on its workers, except the one that has dropped it already."""
         del self.attempts[attempt.id]
         attempt.request.attempt = None
         for worker in (attempt.home, attempt.source):
-            if worker and not worker_knows:
+            if worker and worker is not told:
                 worker.unclaim(attempt.id)
                 self._send(worker, Abort(attempt.id))
 

@@ -30,6 +30,9 @@ class Options:
     max_tokens: int | None = None  # None: as many as the context allows.
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    priority: int = 0
+    ttft_s: float | None = None
+    itl_s: float | None = None
 
 
 class Generation:
@@ -37,7 +40,6 @@ class Generation:
 
     def __init__(self) -> None:
         self.requests: list[Request] = []
-        self.prompt_tokens = 0
         self.unfinished = 0
         self._pieces: list[Piece] = []
         self._sink: Callable[[Piece], None] | None = None
@@ -45,6 +47,10 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
         self.leaders: list[Request] = []
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(each.job.prompt_len for each in self.leaders)
 
     @property
     def completion_tokens(self) -> int:
@@ -130,7 +136,7 @@ class Generator:
     def max_len(self) -> int:
         """The model's limit, or less where no worker's pool is that large."""
         limit = self._checkpoint.max_len
-        return min(limit, self._dispatcher.roster.longest_context() or limit)
+        return min(limit, self._dispatcher.roster.longest_context or limit)
 
     async def start(self, encode: Callable[[], list[list[int]]], options: Options) -> Generation:
         """`encode` gives the prompts. It runs on another thread, as does hashing them."""
@@ -139,19 +145,16 @@ class Generator:
             lambda: [self._prepare(prompt, options, max_len) for prompt in encode()]
         )
         generation = Generation()
+        prompts = [
+            [self._choice(generation, prompt, hashes, job, options) for _ in range(options.n)]
+            for prompt, hashes, job in prepared
+        ]
+        generation.requests = [request for choices in prompts for request in choices]
+        generation.leaders = [choices[0] for choices in prompts]
         try:
-            for prompt, hashes, job in prepared:
-                choices = [
-                    self._choice(generation, prompt, hashes, job, options) for _ in range(options.n)
-                ]
-                self._dispatcher.submit(choices, arrived_s, time.monotonic())
-                generation.requests += choices
-                generation.leaders.append(choices[0])
-                generation.prompt_tokens += len(prompt)
-        except RequestError:
-            self.cancel(generation)
-            raise
-        self._links.flush()
+            self._dispatcher.submit(prompts, arrived_s, time.monotonic())
+        finally:
+            self._links.flush()
         return generation
 
     def cancel(self, generation: Generation) -> None:
@@ -180,7 +183,7 @@ class Generator:
             max_len=wanted if options.max_tokens else max_len,
             sampling=options.sampling,
             stop_ids=frozenset() if options.ignore_eos else self.codec.eos_ids,
-            itl_s=self._dispatcher.settings.itl_s,
+            priority=options.priority,
         )
         hashes: list[BlockHash] = []
         extend_hashes(hashes, prompt, self._dispatcher.roster.block_size, job.salt, len(prompt))
@@ -201,5 +204,7 @@ class Generator:
         job = replace(job, sampling=replace(job.sampling, seed=seed))
         detokenizer = Detokenizer(self.codec.vocabulary, prompt)
         listener = Choice(generation, index, detokenizer, options.stop)
-        ttft_s, open_ended = self._dispatcher.settings.ttft_s, options.max_tokens is None
-        return Request(job, prompt.copy(), hashes.copy(), listener, ttft_s, open_ended)
+        ttft_s = options.ttft_s or self._dispatcher.settings.ttft_s
+        itl_s = options.itl_s or self._dispatcher.settings.itl_s
+        open_ended = options.max_tokens is None
+        return Request(job, prompt.copy(), hashes.copy(), listener, ttft_s, itl_s, open_ended)

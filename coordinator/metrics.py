@@ -37,6 +37,8 @@ WORKER_COUNTERS = {
     "decode_tokens": "Decode rows computed.",
     "preemptions": "Requests given back for lack of memory.",
     "kv_bytes_received": "KV bytes pulled.",
+    "pull_seconds": "Time with a pull open, summed over peers.",
+    "hand_off_seconds": "Time from each prompt's last chunk until it could decode.",
     "pulls_failed": "Transfers that failed, timed out or were not confirmed.",
     "kv_mismatches": "Pulls whose checksums differed from the source's.",
     "leases_expired": "Leases that ran out before their reader finished.",

@@ -18,10 +18,16 @@ class RequestError(Exception):
     """A refusal or failure that the client should see, with its HTTP status."""
 
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: float = 1.0,
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.retry_after_s = retry_after_s
 
 
 class Listener(Protocol):
@@ -38,10 +44,14 @@ class Request:
     hashes: list[BlockHash]
     listener: Listener
     ttft_s: float | None = None  # The stated target, if any.
+    itl_s: float | None = None  # Likewise. The job's is this less a margin for delivery.
     open_ended: bool = False  # It asked for no length, so it takes what its worker has room for.
     arrived_s: float = 0.0
     due_s: float = 0.0
     rank_s: float = 0.0
+    prefill_s: float = 0.0  # Predicted on arrival.
+    refusable: bool = False  # It has a stated target, and nothing has been promised to it yet.
+    placed_s: float = 0.0
     queued_s: float = 0.0
     last_token_s: float = 0.0
     cached_tokens: int = 0

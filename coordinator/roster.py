@@ -4,11 +4,16 @@ from twinpool.coordinator.view import WorkerView
 from twinpool.protocol.control import Fingerprint, Join, PeerCard, WorkerState
 from twinpool.protocol.messages import Role, WorkerId
 
+READS_FROM = Role.DECODE, Role.PREFILL
+# Up to this many workers all link to each other, so that a change of role waits for no test.
+FULL_MESH = 16
+
 
 class Roster:
     def __init__(self, fingerprint: Fingerprint) -> None:
         self.workers: dict[WorkerId, WorkerView] = {}
         self.ready: dict[Role, list[WorkerView]] = {role: [] for role in Role}
+        self.longest_context = 0  # That any of the homes can hold.
         self.block_size = fingerprint.block_size
         self._own_fingerprint = self._fingerprint = fingerprint
 
@@ -31,9 +36,14 @@ class Roster:
         self.refresh()
 
     def sources_for(self, worker: WorkerView) -> list[PeerCard]:
-        if worker.role is not Role.DECODE:
-            return []
-        return [each.card for each in self.workers.values() if each.role is Role.PREFILL]
+        """A link outlives the roles that it was made for, since a pull may be under way."""
+        everyone, known = len(self.workers) <= FULL_MESH, set(worker.told_peers)
+        return [
+            each.card
+            for each in self.workers.values()
+            if each is not worker
+            and (everyone or each.card in known or (worker.role, each.role) == READS_FROM)
+        ]
 
     def refresh(self) -> None:
         """Call when a worker's role, links or state may have changed."""
@@ -42,11 +52,13 @@ class Roster:
                 worker.state = WorkerState.READY
         serving = [each for each in self.workers.values() if each.state is WorkerState.READY]
         self.ready = {role: [each for each in serving if each.role is role] for role in Role}
+        self.longest_context = max((home.capacity.max_len for home in self.homes()), default=0)
 
     def _linked(self, worker: WorkerView) -> bool:
         """Whether its pairs have made their test transfers, so that no request pays for one."""
         if worker.role is Role.DECODE:
-            return all(card.id in worker.links for card in self.sources_for(worker))
+            sources = [each for each in self.workers.values() if each.role is Role.PREFILL]
+            return all(source.id in worker.links for source in sources)
         readers = [each for each in self.workers.values() if each.role is Role.DECODE]
         links = [reader.links.get(worker.id) for reader in readers]
         return not links or (all(links) and any(link and link.transport for link in links))
@@ -54,6 +66,3 @@ class Roster:
     def homes(self) -> list[WorkerView]:
         """The workers that may generate. Any worker can, if it must."""
         return self.ready[Role.DECODE] or self.ready[Role.PREFILL]
-
-    def longest_context(self) -> int | None:
-        return max((home.capacity.max_len for home in self.homes()), default=None)

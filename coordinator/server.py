@@ -12,6 +12,7 @@ from twinpool.coordinator.api.app import build_app
 from twinpool.coordinator.api.connection import connection_class
 from twinpool.coordinator.cluster import Cluster
 from twinpool.coordinator.generation import Generator
+from twinpool.coordinator.launchers.launcher import Launcher
 from twinpool.coordinator.links import WorkerLinks
 from twinpool.coordinator.text import Codec
 from twinpool.protocol.checkpoint import Checkpoint
@@ -26,20 +27,23 @@ class HttpServer(uvicorn.Server):
 
 class Coordinator:
     def __init__(self, settings: CoordinatorSettings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
         self.model_name = settings.served_model_name or settings.model.name
         self.cluster = Cluster(checkpoint.fingerprint, settings.routing)
         self.roster, self.dispatcher = self.cluster.roster, self.cluster.dispatcher
         self.links = WorkerLinks(self.cluster, settings)
         self.answering = asyncio.Event()
-        self.announced = False
         self._checkpoint = checkpoint
 
-    async def serve_http(self, listener: socket.socket) -> None:
-        """Until cancelled."""
+    async def run(self, listener: socket.socket, launcher: Launcher | None) -> None:
+        """Until cancelled. Call once the links have started."""
+        await asyncio.gather(self.links.run(), self._serve_http(listener, launcher))
+
+    async def _serve_http(self, listener: socket.socket, launcher: Launcher | None) -> None:
         self.codec = await asyncio.to_thread(Codec, self._checkpoint)
         generator = Generator(self._checkpoint, self.codec, self.links)
         config = uvicorn.Config(
-            build_app(generator, self.dispatcher, self.model_name),
+            build_app(generator, self.links, launcher, self.model_name),
             http=connection_class(),
             ws="none",
             lifespan="off",

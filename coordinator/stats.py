@@ -28,6 +28,7 @@ class Stats:
     ttft_s: Histogram = field(default_factory=Histogram)
     itl_s: Histogram = field(default_factory=Histogram)
     request_s: Histogram = field(default_factory=Histogram)
+    prefill_offered_s: float = 0.0  # The predicted work of every prompt, refused ones too.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from twinpool.protocol.control import Heartbeat, Join, PeerCard, WorkerState
 from twinpool.protocol.hashing import BlockHash
-from twinpool.protocol.messages import AttemptId, Command, Commands, Load, Report
+from twinpool.protocol.messages import AttemptId, Cause, Command, Commands, Load, Report, Returned
 
 
 class Prompt(NamedTuple):
@@ -20,6 +20,7 @@ class Claim(NamedTuple):
 
     blocks: int
     context: int  # Zero if it will not generate there.
+    peak_context: int
     prompt: Prompt | None
 
 
@@ -30,6 +31,7 @@ class WorkerView:
         self.state = WorkerState.LINKING
         self.heard_s = now_s
         self.reports_seen = 0
+        self.refusing = False  # Its last report refused work, so wait for its next.
         self.cached: set[BlockHash] = set()  # No larger than the worker's pool.
         self.told_peers: list[PeerCard] = []
         self.outbox: list[Command] = []
@@ -39,7 +41,9 @@ class WorkerView:
         self._take_load(Load(), now_s)
 
     def take_heartbeat(self, heartbeat: Heartbeat) -> None:
-        self.role, self.cost = heartbeat.role, heartbeat.cost
+        self.role, self.tenure, self.cost = heartbeat.role, heartbeat.tenure, heartbeat.cost
+        if heartbeat.draining:
+            self.state = WorkerState.DRAINING
         self.links = {link.peer: link for link in heartbeat.links}
 
     def take_report(self, report: Report, now_s: float) -> None:
@@ -49,8 +53,10 @@ class WorkerView:
                 self.cached.add(block_hash)
             else:
                 self.cached.discard(block_hash)
+        self.refusing = False
         for event in report.events:
             self._claims.pop(event.attempt, None)
+            self.refusing |= isinstance(event, Returned) and event.cause is Cause.NO_ROOM
         self._take_load(report.load, now_s)
 
     def _take_load(self, load: Load, now_s: float) -> None:
@@ -68,8 +74,9 @@ class WorkerView:
     def _recount(self) -> None:
         load, at_s = self.load, self._load_s
         self.free_blocks, self.free_rows = load.free_blocks, load.free_rows
-        self.rows, self.context = load.rows, load.context
+        self.rows, self.context, self.peak_context = load.rows, load.context, load.peak_context
         self.free_at_s = at_s + load.busy_s
+        self.backlog_s = sum(each.prefill_s for each in load.prompts)
         self.prompts = [
             Prompt((each.priority, at_s + each.rank_in_s), each.tokens, each.prefill_s)
             for each in load.prompts
@@ -82,8 +89,10 @@ class WorkerView:
         self.free_rows -= 1
         self.rows += claim.context > 0
         self.context += claim.context
+        self.peak_context += claim.peak_context
         if claim.prompt:
             self.prompts.append(claim.prompt)
+            self.backlog_s += claim.prompt.prefill_s
 
     def cached_blocks(self, hashes: Sequence[BlockHash], most: int) -> int:
         """Bisects, since a worker evicts a prefix only after what extends it."""

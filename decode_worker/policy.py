@@ -23,11 +23,17 @@ class DecodePolicy:
         self._running: dict[Sequence, None] = {}
         self._running_context = 0
         self._itl_targets: Counter[float] = Counter()
+        self._peak: int | None = None  # Worked out again when a request comes or goes.
 
-    def admit(self, seq: Sequence, submit: Submit) -> bool:
+    def admit(self, seq: Sequence, submit: Submit, cost: CostProfile) -> bool:
         blocks = reserved_blocks(len(seq.tokens), seq.job.max_len, self._memory.block_size)
+        rows = len(self._running) + len(self._arriving) + 1
+        context = self._peak_context() + (seq.job.likely_len or seq.job.max_len)
+        if not cost.holds_itl(rows, context, seq.job.itl_s, *self._itl_targets):
+            return False
         if not self._memory.reserve(seq, blocks, leave_free=self._growth_room()):
             return False
+        self._peak = None
         self._arriving[seq] = None
         if seq.job.itl_s is not None:
             self._itl_targets[seq.job.itl_s] += 1
@@ -37,6 +43,19 @@ class DecodePolicy:
             seq.state = State.RECEIVING
             self._receiver.begin(seq, submit.pull_from)
         return True
+
+    def _peak_context(self) -> int:
+        """Every row grows a token a step until its likely end, so the peak is at one of those."""
+        if self._peak is None:
+            rows = [
+                ((seq.job.likely_len or seq.job.max_len) - len(seq.tokens), len(seq.tokens))
+                for seq in (*self._running, *self._arriving)
+            ]
+            self._peak = lengths = 0
+            for count, (steps_left, length) in enumerate(sorted(rows, reverse=True), 1):
+                lengths += length
+                self._peak = max(self._peak, lengths + count * max(steps_left, 0))
+        return max(self._peak, self._running_context) - self._groups.plan()[1]
 
     def _growth_room(self) -> int:
         """Kept from newcomers, so that admitting one does not at once preempt another."""
@@ -128,12 +147,14 @@ class DecodePolicy:
             self._receiver.discard(seq)
         if (itl_s := seq.job.itl_s) is not None:
             self._itl_targets -= Counter([itl_s])
+        self._peak = None
         self._memory.end(seq)
 
     def describe(self, load: Load) -> None:
         arriving_context = sum(len(seq.tokens) for seq in self._arriving)
         load.rows = len(self._running) + len(self._arriving)
         load.context = self._running_context - self._groups.plan()[1] + arriving_context
+        load.peak_context = self._peak_context()
         load.itl_s = min(self._itl_targets, default=None)
         load.free_blocks = max(0, load.free_blocks - self._growth_room())
         load.pulls = len(self._receiver.pulls)

@@ -1,6 +1,7 @@
 """Prompts that another worker will continue: reserving for them, and offering their blocks."""
 
 from twinpool.kv_transfer.leases import Leases
+from twinpool.protocol.cost import CostProfile
 from twinpool.protocol.hashing import blocks_for
 from twinpool.protocol.messages import AttemptId, Confirm, Load, Offer, Submit
 from twinpool.worker.policies import Resources
@@ -17,7 +18,7 @@ class PrefillPolicy:
         self._leases: Leases[tuple[Client, AttemptId]] = Leases(resources.memory.pool)
         self._next_to_offer: dict[Sequence, int] = {}
 
-    def admit(self, seq: Sequence, submit: Submit) -> bool:
+    def admit(self, seq: Sequence, submit: Submit, cost: CostProfile) -> bool:
         if not self._memory.reserve(seq, blocks_for(len(seq.tokens), self._memory.block_size)):
             return False
         self._next_to_offer[seq] = submit.offer_from_block or 0

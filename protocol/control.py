@@ -56,10 +56,17 @@ class Capacity(Struct, frozen=True):
     shares_prefixes: bool = False
 
 
+class Tenure(StrEnum):
+    FREE = "free"  # The balancer may change the role.
+    PINNED = "pinned"  # Set by hand.
+    STAND_IN = "stand_in"  # A prefill worker, decoding until the decode pool has another.
+
+
 class Heartbeat(Struct, tag=True):
     role: Role
     cost: CostProfile
     links: list[LinkStatus] = []
+    tenure: Tenure = Tenure.FREE
     draining: bool = False
 
 
@@ -87,6 +94,15 @@ class Peers(Struct, tag=True):
     cards: list[PeerCard]
 
 
+class SetRole(Struct, tag=True):
+    role: Role
+    tenure: Tenure
+
+
+class Drain(Struct, tag=True):
+    """Take no more work, finish what is running, and exit."""
+
+
 class WorkerState(StrEnum):
     LINKING = "linking"
     READY = "ready"
@@ -94,4 +110,4 @@ class WorkerState(StrEnum):
 
 
 Upstream = Join | Heartbeat
-Directive = Welcome | Rejected | Peers
+Directive = Welcome | Rejected | Peers | SetRole | Drain

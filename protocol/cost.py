@@ -9,8 +9,6 @@ from msgspec import Struct
 LONGEST_STEP_S = 1.0
 # A prompt yields to shorter ones that arrive within this many times its own prefill time.
 OVERTAKE_FACTOR = 4.0
-# The share of an ITL target left for the path from the worker to the client.
-DELIVERY_JITTER = 0.04
 
 
 class Work(NamedTuple):
@@ -49,7 +47,7 @@ class CostProfile(Struct, frozen=True):
     efficient_chunk: int  # The smallest chunk that runs near full speed.
     derived: Targets  # What holds when the operator states no target.
     error: float = 0.0  # The median error on recent steps, each predicted before it was seen.
-    overrun: float = 0.0  # Nine steps in ten take at most this share longer than predicted.
+    overrun: float = 0.0  # 99 steps in 100 take at most this share longer than predicted.
 
     def step_s(self, work: Work) -> float:
         tokens, rows, context, attention = work
@@ -89,7 +87,18 @@ class CostProfile(Struct, frozen=True):
     def step_budget_s(self, decoding: Work, itl_s: float | None) -> float:
         """How long a step may take while rows wait on it for their next token."""
         if itl_s is not None:
-            return min(LONGEST_STEP_S, itl_s / (1 + self.overrun + DELIVERY_JITTER))
+            return min(LONGEST_STEP_S, itl_s / (1 + self.overrun))
         # A derived target always leaves room for prefill, or it would limit the batch.
-        with_chunk_s = self.step_s(decoding) + self._tokens_s(self.efficient_chunk) / 2
+        with_chunk_s = self.step_s(decoding) + self._tokens_s(self.efficient_chunk)
         return max(self.derived.itl_s, with_chunk_s)
+
+    def holds_itl(self, rows: int, context: int, *targets_s: float | None) -> bool:
+        """Whether such a decode batch is inside the tightest stated target. One row always is."""
+        itl_s = tightest(*targets_s)
+        if itl_s is None or rows <= 1:
+            return True
+        return self.step_s(decode_work(rows, context)) <= self.step_budget_s(Work(), itl_s)
+
+
+def tightest(*targets_s: float | None) -> float | None:
+    return min((each for each in targets_s if each is not None), default=None)

@@ -57,11 +57,11 @@ class CostFitter:
             np.concatenate([clipped_s, slowdown * self._warm_up_s]),
             np.repeat([1.0, WARM_UP_WEIGHT], [len(seconds), len(self._warm_up_s)]),
         )
-        overrun = float(np.quantile(seconds / (features @ prices), 0.9)) - 1
+        overrun = float(np.quantile(seconds / (features @ prices), 0.99)) - 1
         self.profile = replace(
             _priced(self.profile, prices),
             error=float(np.median(np.abs(1 / self._ratios_seen[: self._steps_seen] - 1))),
-            overrun=min(max(overrun, 0.0), 0.5),
+            overrun=min(max(overrun, 0.0), 0.3),
         )
 
     def _features(self, work: Work) -> np.ndarray:
@@ -114,7 +114,7 @@ def _with_derived_targets(profile: CostProfile) -> CostProfile:
         for bucket, seconds in zip(profile.buckets, profile.bucket_s, strict=True)
         if seconds <= max(LONGEST_STEP_S / 2, profile.bucket_s[0])
     }
-    chunk = min(bucket for bucket, speed in speeds.items() if speed >= 0.9 * max(speeds.values()))
+    chunk = min(bucket for bucket, speed in speeds.items() if speed >= 0.95 * max(speeds.values()))
     rows = max(1, chunk // 16)
     itl_s = profile.step_s(decode_work(rows, rows * 1024).with_chunk(0, chunk))
     itl_s = min(itl_s, LONGEST_STEP_S)

@@ -47,6 +47,7 @@ class Job(Struct, frozen=True, array_like=True):
     salt: bytes = b""
     priority: int = 0
     itl_s: float | None = None  # None: the worker's derived target.
+    likely_len: int = 0  # Where it is expected to end, for admission. 0: at `max_len`.
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -136,6 +137,8 @@ class Counters(Struct, array_like=True):
     decode_tokens: int = 0
     preemptions: int = 0
     kv_bytes_received: int = 0
+    pull_seconds: float = 0.0  # Time with a pull open, summed over peers.
+    hand_off_seconds: float = 0.0  # From each prompt's last offer until it could decode.
     pulls_failed: int = 0
     kv_mismatches: int = 0
     leases_expired: int = 0
@@ -152,6 +155,7 @@ class Load(Struct, array_like=True):
     pulls: int = 0
     rows: int = 0  # Requests that generate here, now or once their prompt is in.
     context: int = 0  # KV tokens that those rows read in a step.
+    peak_context: int = 0  # The most that they are expected to read, as they grow and end.
     itl_s: float | None = None  # The tightest stated target among them.
     busy_s: float = 0.0  # Predicted time until the launched steps end.
     prompts: list[QueuedPrompt] = []

@@ -76,6 +76,7 @@ class WorkerSettings(Struct, frozen=True):
     model: ModelSettings
     engine: EngineSettings = EngineSettings()
     transfer: TransferSettings = TransferSettings()
+    drain_timeout_s: float = 25.0
     coordinators: tuple[str, ...] = (f"127.0.0.1:{DEFAULT_CONTROL_PORT}",)
 
 

@@ -67,6 +67,10 @@ class Sessions:
         for stream in self._sessions:
             stream.outgoing.put(heartbeat)
 
+    def close(self) -> None:
+        """Waits briefly for the last reports to leave."""
+        self._context.destroy(linger=1000)
+
     def _open(self, stream: ControlStream, welcome: Welcome) -> None:
         socket = self._context.socket(zmq.DEALER)
         socket.routing_id = welcome.identity

@@ -13,7 +13,16 @@ from twinpool.engine.engine import Engine
 from twinpool.engine.plan import StepResult
 from twinpool.kv_transfer.endpoint import Door, Endpoint
 from twinpool.kv_transfer.pulls import PullDone
-from twinpool.protocol.control import HEARTBEAT_S, Directive, Heartbeat, Join, LinkStatus
+from twinpool.protocol.control import (
+    HEARTBEAT_S,
+    Directive,
+    Drain,
+    Heartbeat,
+    Join,
+    LinkStatus,
+    SetRole,
+)
+from twinpool.protocol.cost import Work
 from twinpool.protocol.cost_fit import CostFitter
 from twinpool.protocol.messages import WorkerId
 from twinpool.protocol.settings import WorkerSettings
@@ -21,6 +30,7 @@ from twinpool.worker.control import ControlStream, Dialer
 from twinpool.worker.inbox import Inbox
 from twinpool.worker.links import Sessions
 from twinpool.worker.scheduler import Scheduler
+from twinpool.worker.standing import Standing
 
 
 class StepLoop:
@@ -34,7 +44,7 @@ class StepLoop:
     ) -> None:
         self._settings, self._engine, self._card = settings, engine, door.card
         self._fitter, self._scheduler = fitter, scheduler
-        self._role = settings.role
+        self._standing = Standing(settings.role, settings.drain_timeout_s)
         self._inbox = Inbox()
         self._poller = zmq.Poller()
         self._poller.register(self._inbox.fd, zmq.POLLIN)
@@ -51,19 +61,38 @@ class StepLoop:
         )
 
     def run(self) -> None:
+        """Until it has drained."""
         Dialer(
             self._settings.coordinators,
             self._join,
             lambda *directive: self._inbox.post(partial(self._on_directive, *directive)),
         )
-        while True:
+        while not self._drained():
             self._wait()
-            self._read_finished_steps()
+            finished = self._read_finished_steps()
+            if reported := bool(finished and self._running):
+                self._sessions.send_reports()  # The device has work, so the tokens go first.
+            self._beat()
             self._launch()
             for pull in self._scheduler.decode.take_pulls():
                 self._endpoint.pull(pull)
-            self._beat()
-            self._sessions.send_reports()
+            if not reported or any(each.events for each in self._scheduler.clients):
+                self._sessions.send_reports()
+            self._learn(finished)  # A refit takes a millisecond, which no token should wait for.
+        self._sessions.close()
+
+    def drain(self) -> None:
+        """Safe in a signal handler."""
+        self._inbox.post(partial(self._change_standing, Drain()))
+
+    def _drained(self) -> bool:
+        standing, now_s = self._standing, time.monotonic()
+        return standing.draining and standing.may_leave(self._scheduler.load(now_s), now_s)
+
+    def _change_standing(self, directive: SetRole | Drain) -> None:
+        self._standing.obey(directive, time.monotonic())
+        self._scheduler.accepting = not self._standing.draining
+        self._next_beat_s = 0.0
 
     def _wait(self) -> None:
         now_s, launch_s = time.monotonic(), self._scheduler.next_launch_s()
@@ -74,13 +103,19 @@ class StepLoop:
             self._inbox.run_posted()
         self._sessions.receive(readable)
 
-    def _read_finished_steps(self) -> None:
+    def _read_finished_steps(self) -> list[tuple[Work, float]]:
+        finished = []
         while self._running and self._running[0].done():
             result = self._running.popleft().result()
             work = self._scheduler.complete(result.tokens, time.monotonic())
             self._scheduler.resources.counters.step_seconds += result.seconds
-            self._fitter.observe(work, result.seconds)
-            self._scheduler.cost = self._fitter.profile
+            finished.append((work, result.seconds))
+        return finished
+
+    def _learn(self, finished: list[tuple[Work, float]]) -> None:
+        for work, seconds in finished:
+            self._fitter.observe(work, seconds)
+        self._scheduler.cost = self._fitter.profile
 
     def _launch(self) -> None:
         while True:
@@ -98,7 +133,7 @@ class StepLoop:
             self._sessions.send_heartbeat(self._heartbeat())
 
     def _heartbeat(self) -> Heartbeat:
-        return Heartbeat(self._role, self._scheduler.cost, list(self._links.values()))
+        return self._standing.heartbeat(self._scheduler.cost, list(self._links.values()))
 
     def _join(self) -> Join:
         engine = self._engine
@@ -108,6 +143,9 @@ class StepLoop:
         )
 
     def _on_directive(self, stream: ControlStream, directive: Directive | None) -> None:
+        if isinstance(directive, SetRole | Drain):
+            self._change_standing(directive)
+            return
         self._sessions.obey(stream, directive)
         peers = self._sessions.peers()
         self._endpoint.set_peers(peers)

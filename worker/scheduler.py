@@ -50,6 +50,7 @@ class Scheduler:
     ) -> None:
         self.resources, self.prefill, self.decode = resources, prefill(resources), decode(resources)
         self.cost = cost
+        self.accepting = True
         self.clients: list[Client] = []
         self.in_flight: deque[Launched] = deque()
         self._running_since_s = 0.0
@@ -99,7 +100,7 @@ class Scheduler:
             patience_s=submit.ttft_s,
             hands_off=submit.offer_from_block is not None,
         )
-        if self._policy(seq).admit(seq, submit):
+        if self.accepting and self._policy(seq).admit(seq, submit, self.cost):
             client.events.append(Accepted(seq.attempt, seq.cached_blocks))
         else:
             client.events.append(Returned(seq.attempt, Cause.NO_ROOM))

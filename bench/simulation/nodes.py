@@ -15,12 +15,14 @@ from twinpool.protocol.control import (
     HEARTBEAT_S,
     Capacity,
     Directive,
+    Drain,
     Fingerprint,
     Heartbeat,
     Join,
     LinkStatus,
     PeerCard,
     Peers,
+    SetRole,
 )
 from twinpool.protocol.cost import CostProfile
 from twinpool.protocol.messages import PROTOCOL_VERSION, Commands, Report, Role, WorkerId
@@ -28,6 +30,7 @@ from twinpool.protocol.settings import RoutingSettings
 from twinpool.worker.policies import Resources
 from twinpool.worker.scheduler import Scheduler
 from twinpool.worker.sequence import Client
+from twinpool.worker.standing import Standing
 
 
 @dataclass(slots=True)
@@ -101,7 +104,7 @@ class SimCoordinator(Process):
 class SimWorker(Process):
     def __init__(self, world: World, role: Role) -> None:
         super().__init__(world.clock)
-        self.world, self.role = world, role
+        self.world, self.standing = world, Standing(role)
         self.card = PeerCard(f"w{len(world.workers)}", "simulated", 0)
         self.model = world.new_model(world.capacity)
         resources = Resources(world.capacity, world.transfer_timeout_s)
@@ -125,6 +128,10 @@ class SimWorker(Process):
         if isinstance(directive, Peers):
             session.peers = directive.cards
             self._send_heartbeat()
+        elif isinstance(directive, SetRole | Drain):
+            self.standing.obey(directive, self.clock.now_s)
+            self.scheduler.accepting = not self.standing.draining
+            self._send_heartbeat()
         elif self.sessions.pop(session.client, None):
             self.scheduler.disconnect(session.client)
             session.up.send(session.coordinator.on_message, session, None)
@@ -145,6 +152,8 @@ class SimWorker(Process):
         for client, report in scheduler.reports(now_s):
             session = self.sessions[client]
             session.up.send(session.coordinator.on_message, session, report)
+        if self.standing.draining and self.standing.may_leave(scheduler.load(now_s), now_s):
+            self.kill()
 
     def _complete(self, step: Step) -> None:
         # The step touches memory only now, so that reusing a block too early shows.
@@ -183,7 +192,7 @@ class SimWorker(Process):
     def _heartbeat(self) -> Heartbeat:
         peers = dict.fromkeys(card.id for each in self.sessions.values() for card in each.peers)
         links = [LinkStatus(peer, "simulated", self.world.link_gb_per_s) for peer in peers]
-        return Heartbeat(self.role, self.scheduler.cost, links)
+        return self.standing.heartbeat(self.scheduler.cost, links)
 
     def _send_heartbeat(self) -> None:
         heartbeat = self._heartbeat()

@@ -1,27 +1,70 @@
 """The routes for operators."""
 
-from typing import Any
+import asyncio
+import time
+from typing import Any, Literal
 
-from fastapi import APIRouter, Response
-from msgspec import json
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct, json
 from msgspec.structs import asdict
 
-from twinpool.coordinator.dispatcher import Dispatcher
+from twinpool.coordinator.api.body import read_body
+from twinpool.coordinator.launchers.launcher import Launcher
+from twinpool.coordinator.links import WorkerLinks
+from twinpool.coordinator.request import RequestError
 from twinpool.coordinator.view import WorkerView
+from twinpool.protocol.control import Tenure
+from twinpool.protocol.messages import Role
+
+ROLE_WAIT_POLLS = 500
 
 
-def admin_routes(dispatcher: Dispatcher) -> APIRouter:
-    router = APIRouter(prefix="/admin")
+class RoleChange(Struct, forbid_unknown_fields=True):
+    role: Literal["prefill", "decode", "auto"]
+
+
+def admin_routes(links: WorkerLinks, launcher: Launcher | None) -> APIRouter:
+    router, cluster = APIRouter(prefix="/admin"), links.cluster
+    dispatcher = cluster.dispatcher
+
+    def find(worker_id: str) -> WorkerView:
+        if worker := cluster.roster.workers.get(worker_id):
+            return worker
+        raise RequestError(404, f"there is no worker `{worker_id}`")
 
     @router.get("/cluster")
-    async def cluster() -> Response:
-        workers = [_describe(worker) for worker in dispatcher.roster.workers.values()]
+    async def state() -> Response:
+        workers = [_describe(worker) for worker in cluster.roster.workers.values()]
         requests = {"queued": len(dispatcher.queue), "running": len(dispatcher.attempts)}
-        return Response(
-            json.encode({"workers": workers, **requests}), media_type="application/json"
-        )
+        return json_response({"workers": workers, **requests})
+
+    @router.post("/workers/{worker_id}/role")
+    async def set_role(worker_id: str, request: Request) -> Response:
+        wanted = (await read_body(request, RoleChange)).role
+        worker = find(worker_id)
+        change = (worker.role, Tenure.FREE) if wanted == "auto" else (Role(wanted), Tenure.PINNED)
+        cluster.set_role(worker, *change)
+        links.flush()
+        for _ in range(ROLE_WAIT_POLLS):
+            if (worker.role, worker.tenure) == change:
+                return json_response(_describe(worker))
+            await asyncio.sleep(0.01)
+        raise RequestError(504, f"worker `{worker_id}` has not answered yet")
+
+    @router.post("/workers/{worker_id}/drain")
+    async def drain(worker_id: str) -> Response:
+        worker = find(worker_id)
+        if launcher:
+            launcher.retire(worker)
+        cluster.drain(worker, time.monotonic())
+        links.flush()
+        return json_response(_describe(worker))
 
     return router
+
+
+def json_response(content: object) -> Response:
+    return Response(json.encode(content), media_type="application/json")
 
 
 def _describe(worker: WorkerView) -> dict[str, Any]:
@@ -30,6 +73,7 @@ def _describe(worker: WorkerView) -> dict[str, Any]:
         "id": worker.id,
         "role": worker.role,
         "state": worker.state,
+        "tenure": worker.tenure,
         "pid": worker.pid,
         "host": worker.card.host,
         "device": worker.device,

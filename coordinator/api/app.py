@@ -8,16 +8,20 @@ from starlette.exceptions import HTTPException
 from twinpool.coordinator.api.admin import admin_routes
 from twinpool.coordinator.api.openai import openai_routes
 from twinpool.coordinator.api.openai_replies import error_response
-from twinpool.coordinator.dispatcher import Dispatcher
 from twinpool.coordinator.generation import Generator
+from twinpool.coordinator.launchers.launcher import Launcher
+from twinpool.coordinator.links import WorkerLinks
 from twinpool.coordinator.metrics import ClusterCollector
 from twinpool.coordinator.request import RequestError
 
 
-def build_app(generator: Generator, dispatcher: Dispatcher, model_name: str) -> FastAPI:
+def build_app(
+    generator: Generator, links: WorkerLinks, launcher: Launcher | None, model_name: str
+) -> FastAPI:
+    dispatcher = links.cluster.dispatcher
     app = FastAPI(title="Twinpool", openapi_url=None)
     app.include_router(openai_routes(generator, model_name))
-    app.include_router(admin_routes(dispatcher))
+    app.include_router(admin_routes(links, launcher))
     registry = CollectorRegistry()
     registry.register(ClusterCollector(dispatcher))
 

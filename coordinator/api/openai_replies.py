@@ -24,7 +24,8 @@ def error_body(error: RequestError) -> bytes:
 
 
 def error_response(error: RequestError) -> Response:
-    headers = {"retry-after": "1"} if error.status in (429, 503) else None
+    seconds = min(max(round(error.retry_after_s), 1), 60)
+    headers = {"retry-after": str(seconds)} if error.status in (429, 503) else None
     return Response(error_body(error), error.status, headers, "application/json")
 
 

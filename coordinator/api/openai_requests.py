@@ -1,8 +1,9 @@
 """The bodies of OpenAI's completion and chat requests."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, convert
 
 from twinpool.coordinator.generation import Options
 from twinpool.coordinator.request import RequestError
@@ -11,6 +12,7 @@ from twinpool.protocol.messages import Sampling
 MOST_CHOICES = 128
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Milliseconds = Annotated[float, Meta(gt=0, le=1e9)]
 Count = Annotated[int, Meta(ge=1)]
 Stop = Annotated[str, Meta(max_length=256)]
 
@@ -47,6 +49,9 @@ class Common(Struct, kw_only=True, forbid_unknown_fields=True):
     stop: Stop | Annotated[list[Stop], Meta(max_length=32)] | None = None
     ignore_eos: bool | None = None
     return_token_ids: bool | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] | None = None
+    ttft_target_ms: Milliseconds | None = None
+    itl_target_ms: Milliseconds | None = None
     # These change no answer.
     user: Any = None
     metadata: Any = None
@@ -67,7 +72,7 @@ class Common(Struct, kw_only=True, forbid_unknown_fields=True):
     tools: Any = None
     top_logprobs: Any = None
 
-    def options(self, max_tokens: int | None) -> Options:
+    def options(self, max_tokens: int | None, headers: Mapping[str, str]) -> Options:
         for name, harmless in UNSUPPORTED.items():
             if getattr(self, name) not in (None, *harmless):
                 raise RequestError(400, f"`{name}` is not supported", name)
@@ -84,7 +89,21 @@ class Common(Struct, kw_only=True, forbid_unknown_fields=True):
         )
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         stop = [each for each in stop if each]
-        return Options(sampling, self.seed, self.n or 1, max_tokens, stop, bool(self.ignore_eos))
+        return Options(
+            *(sampling, self.seed, self.n or 1, max_tokens, stop, bool(self.ignore_eos)),
+            priority=self.priority or 0,
+            ttft_s=_target_s(self.ttft_target_ms, headers, "x-llm-d-slo-ttft-ms"),
+            itl_s=_target_s(self.itl_target_ms, headers, "x-llm-d-slo-tpot-ms"),
+        )
+
+
+def _target_s(field_ms: float | None, headers: Mapping[str, str], header: str) -> float | None:
+    if field_ms is None and header in headers:
+        try:
+            field_ms = convert(headers[header], Milliseconds, strict=False)
+        except ValidationError as error:
+            raise RequestError(400, f"the header {header}: {error}") from None
+    return field_ms and field_ms / 1e3
 
 
 class CompletionRequest(Common):

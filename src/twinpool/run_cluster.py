@@ -1,22 +1,22 @@
 """Runs a coordinator, alone or with workers of its own."""
 
 import asyncio
-import json
 import logging
-import shlex
 import signal
 import socket
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 import uvloop
 from msgspec.structs import replace
 
+from twinpool.banner import banner
 from twinpool.coordinator.launchers.gpus import Gpu
-from twinpool.coordinator.launchers.local import Child, LocalLauncher
+from twinpool.coordinator.launchers.local import LocalLauncher
 from twinpool.coordinator.server import Coordinator
 from twinpool.protocol.checkpoint import open_checkpoint
 from twinpool.protocol.errors import SetupError
+from twinpool.protocol.messages import Role
 from twinpool.protocol.network import is_wildcard, join_address, listen
 from twinpool.protocol.settings import CoordinatorSettings, LoadFormat, WorkerSettings
 
@@ -24,49 +24,53 @@ log = logging.getLogger(__name__)
 
 
 def run_cluster(
-    settings: CoordinatorSettings, workers: list[WorkerSettings], gpus: list[Gpu]
+    settings: CoordinatorSettings,
+    template: WorkerSettings | None = None,
+    roles: Sequence[Role] = (),
+    gpus: Sequence[Gpu] = (),
 ) -> None:
+    """With a `template`, workers are started here: one for each of `roles` to begin with."""
     listener = listen(settings.host, settings.port)
-    weights = any(worker.engine.load_format != LoadFormat.DUMMY for worker in workers)
+    weights = bool(template and template.engine.load_format != LoadFormat.DUMMY)
     checkpoint = open_checkpoint(settings.model, weights=weights)
-    # Workers get the folder rather than the name, so that all of them load one revision.
-    model = replace(settings.model, name=str(checkpoint.folder), revision=None)
-    workers = [replace(worker, model=model) for worker in workers]
-    launcher = LocalLauncher(gpus, len(workers))
     coordinator = Coordinator(settings, checkpoint)
+    launcher = None
+    if template:
+        # Workers get the folder rather than the name, so that all of them load one revision.
+        model = replace(settings.model, name=str(checkpoint.folder), revision=None)
+        template = replace(template, model=model)
+        launcher = LocalLauncher(template, coordinator.roster, list(gpus), len(roles))
     # Not uvloop.run(), which would keep Ctrl-C waiting for the thread that loads the tokenizer.
-    loop = uvloop.new_event_loop()
-    loop.run_until_complete(_run(coordinator, settings, listener, launcher, workers))
+    uvloop.new_event_loop().run_until_complete(_run(coordinator, listener, launcher, roles))
 
 
 async def _run(
     coordinator: Coordinator,
-    settings: CoordinatorSettings,
     listener: socket.socket,
-    launcher: LocalLauncher,
-    workers: list[WorkerSettings],
+    launcher: LocalLauncher | None,
+    roles: Sequence[Role],
 ) -> None:
-    stop = asyncio.Event()
+    settings, loop, stop = coordinator.settings, asyncio.get_running_loop(), asyncio.Event()
     for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+        loop.add_signal_handler(signal_number, stop.set)
     await coordinator.links.start()
     control = join_address(_dialable(settings.control_host), coordinator.links.control_port)
     log.info("workers join at %s", control)
+    url = f"http://{join_address(_dialable(settings.host), listener.getsockname()[1])}"
+    if launcher:
+        launcher.template = replace(launcher.template, coordinators=(control,))
+        for role in roles:
+            launcher.start(role)
     try:
-        children = [
-            await launcher.start(replace(each, coordinators=(control,))) for each in workers
-        ]
-        url = f"http://{join_address(_dialable(settings.host), listener.getsockname()[1])}"
         await _until_one_ends(
             stop.wait(),
-            coordinator.links.run(),
-            coordinator.serve_http(listener),
-            _announce(coordinator, url, len(workers)),
-            *(_watch(launcher, child, coordinator) for child in children),
+            coordinator.run(listener, launcher),
+            _announce(coordinator, url, launcher, len(roles)),
         )
     finally:
         logging.disable()  # What is cut short now is no news.
-        await launcher.stop()
+        if launcher:
+            await launcher.stop()
 
 
 async def _until_one_ends(*coroutines: Coroutine[Any, Any, Any]) -> None:
@@ -78,49 +82,26 @@ async def _until_one_ends(*coroutines: Coroutine[Any, Any, Any]) -> None:
         task.result()
 
 
-async def _watch(launcher: LocalLauncher, child: Child, coordinator: Coordinator) -> None:
-    failure = await launcher.failure(child)
-    if not coordinator.announced or all(each.process.returncode for each in launcher.children):
-        raise failure
-    log.error("%s", failure)
-    await asyncio.Future()
-
-
-async def _announce(coordinator: Coordinator, url: str, workers: int) -> None:
-    await coordinator.answering.wait()
-    if not workers:
+async def _announce(
+    coordinator: Coordinator, url: str, launcher: LocalLauncher | None, workers: int
+) -> None:
+    """Until our own workers are all ready, any failure of theirs is a mistake in the set-up."""
+    roster = coordinator.roster
+    if not launcher:
+        await coordinator.answering.wait()
         log.info("listening on %s, and waiting for workers", url)
-    while sum(map(len, coordinator.roster.ready.values())) < max(workers, 1):
-        for worker in coordinator.roster.workers.values() if workers else ():
-            for link in worker.links.values():
-                if not link.transport:
-                    raise SetupError(link.warning)
+    while not coordinator.answering.is_set() or sum(map(len, roster.ready.values())) < max(
+        workers, 1
+    ):
+        if launcher:
+            links = [link for worker in roster.workers.values() for link in worker.links.values()]
+            if broken := [link for link in links if not link.transport]:
+                raise SetupError(broken[0].warning)
+            if launcher.failure:
+                raise launcher.failure
         await asyncio.sleep(0.02)
-    coordinator.announced = True
-    print(_banner(coordinator, url), flush=True)
+    print(banner(coordinator, url), flush=True)
     await asyncio.Future()
-
-
-def _banner(coordinator: Coordinator, url: str) -> str:
-    pools = " and ".join(f"{len(pool)} {role}" for role, pool in coordinator.roster.ready.items())
-    stated, derived = coordinator.dispatcher.settings, coordinator.roster.homes()[0].cost.derived
-    targets = ", ".join(
-        f"{name} {(given or default) * 1e3:,.0f} ms ({'stated' if given else 'derived'})"
-        for name, given, default in (
-            ("TTFT", stated.ttft_s, derived.ttft_s),
-            ("ITL", stated.itl_s, derived.itl_s),
-        )
-    )
-    body: dict[str, Any] = {"model": coordinator.model_name, "max_tokens": 64}
-    if coordinator.codec.has_chat_template:
-        route, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]
-    else:
-        route, body["prompt"] = "completions", "Once upon a time"
-    return (
-        f"\nTwinpool is ready at {url} with {pools} workers.\nTargets: {targets}. Try:\n\n"
-        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(json.dumps(body))}\n"
-    )
 
 
 def _dialable(host: str) -> str:

@@ -44,7 +44,7 @@ def test_it_follows_a_slowdown_through_noise_and_a_freeze():
         work = decode_work(32, rng.randint(10_000, 60_000))  # Prefill is never seen again.
         fitter.observe(work, 30.0 if step == 500 else 1.5 * true_s(work) * rng.gauss(1, 0.03))
     assert median_error(fitter.profile, slowdown=1.5) < 0.05
-    assert fitter.profile.overrun == pytest.approx(0.04, abs=0.02)
+    assert fitter.profile.overrun == pytest.approx(0.07, abs=0.02)
 
 
 @pytest.mark.parametrize("start", [0, 30_000])

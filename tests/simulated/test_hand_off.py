@@ -228,3 +228,15 @@ def test_choices_of_one_prompt_compute_and_move_it_once():
     assert all(answer.same for answer in answers)
     assert sim.counters(sim.prefill[0]).prefill_tokens == 8 * B + 4
     assert sim.counters(sim.decode[0]).kv_bytes_received == (8 + 4) * 10**6
+
+
+def test_a_checksum_mismatch_is_counted_and_recomputed():
+    sim = Simulated()
+    reader = sim.decode[0]
+    reader.model.write = lambda blocks, contents: None
+    pull_done = reader._pull_done
+    reader._pull_done = lambda done: pull_done(done._replace(ok=False, corrupt=True))
+    answer = sim.ask(2 * B)
+    sim.finish(answer)
+    counters = sim.counters(reader)
+    assert answer.same and (counters.kv_mismatches, counters.prefill_tokens) == (1, 2 * B + 1)

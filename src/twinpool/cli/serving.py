@@ -55,11 +55,8 @@ def serve(
     roles = [Role.PREFILL] * prefill + [Role.DECODE] * (1 if decode is None else decode)
     if not roles:
         raise SetupError("--prefill and --decode are both 0; `twinpool coordinator` runs no worker")
-    workers = [
-        WorkerSettings(role, model.settings(), engine.settings(), transfer.settings())
-        for role in roles
-    ]
-    run_cluster(front.settings(model.settings(), control_port), workers, gpus)
+    template = WorkerSettings(Role.DECODE, model.settings(), engine.settings(), transfer.settings())
+    run_cluster(front.settings(model.settings(), control_port), template, roles, gpus)
 
 
 @with_flag_groups
@@ -70,7 +67,7 @@ def coordinator(
     set_up_logging("coordinator")
     from twinpool.run_cluster import run_cluster
 
-    run_cluster(front.settings(model.settings(), control_port), [], [])
+    run_cluster(front.settings(model.settings(), control_port))
 
 
 @dataclass
@@ -115,7 +112,7 @@ def _run_worker(
         replace(
             transfer.settings(), host=flags.kv_host, port=flags.kv_port, advertise=flags.advertise
         ),
-        tuple(address.strip() for address in flags.coordinator.split(",")),
+        coordinators=tuple(address.strip() for address in flags.coordinator.split(",")),
     )
     for address in settings.coordinators:  # Now, rather than after the model has loaded.
         split_address(address, DEFAULT_CONTROL_PORT)

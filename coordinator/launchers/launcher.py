@@ -1,0 +1,31 @@
+"""What the balancer may ask of whatever places workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from twinpool.coordinator.view import WorkerView
+from twinpool.protocol.messages import Role
+from twinpool.protocol.settings import EngineSettings
+
+
+@dataclass(slots=True, eq=False)
+class Start:
+    """A worker that has been asked for, and has not joined yet."""
+
+    role: Role
+    since_s: float
+
+
+class Launcher(Protocol):
+    """No method waits."""
+
+    def start(self, role: Role, engine: EngineSettings | None = None) -> bool:
+        """False if there is no room for another worker. None: the engine settings of the flags."""
+
+    def starting(self) -> Sequence[Start]: ...
+
+    def give_up(self, start: Start) -> None: ...
+
+    def retire(self, worker: WorkerView) -> None:
+        """This worker is about to be drained, and is not to be replaced."""

@@ -1,0 +1,29 @@
+"""What a user sees once the cluster is ready."""
+
+import json
+import shlex
+from typing import Any
+
+from twinpool.coordinator.server import Coordinator
+
+
+def banner(coordinator: Coordinator, url: str) -> str:
+    pools = " and ".join(f"{len(pool)} {role}" for role, pool in coordinator.roster.ready.items())
+    stated, derived = coordinator.dispatcher.settings, coordinator.roster.homes()[0].cost.derived
+    targets = ", ".join(
+        f"{name} {(given or default) * 1e3:,.0f} ms ({'stated' if given else 'derived'})"
+        for name, given, default in (
+            ("TTFT", stated.ttft_s, derived.ttft_s),
+            ("ITL", stated.itl_s, derived.itl_s),
+        )
+    )
+    body: dict[str, Any] = {"model": coordinator.model_name, "max_tokens": 64}
+    if coordinator.codec.has_chat_template:
+        route, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]
+    else:
+        route, body["prompt"] = "completions", "Once upon a time"
+    return (
+        f"\nTwinpool is ready at {url} with {pools} workers.\nTargets: {targets}. Try:\n\n"
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n"
+    )
