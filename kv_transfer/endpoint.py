@@ -8,6 +8,7 @@ from twinpool.kv_transfer.door import Door
 from twinpool.kv_transfer.link import Link, Notify
 from twinpool.kv_transfer.pulls import Pull, PullDone
 from twinpool.kv_transfer.services import Services
+from twinpool.kv_transfer.threads import use_device
 from twinpool.kv_transfer.transport import TransferError
 from twinpool.protocol.control import PeerCard
 from twinpool.protocol.errors import SetupError
@@ -28,6 +29,7 @@ class Endpoint:
         self._links: dict[WorkerId, Link] = {}
         if settings.transport != KvTransport.AUTO:
             try:
+                use_device(pool.device)
                 self._services.transports[settings.transport].get()
             except TransferError as error:
                 raise SetupError(f"--kv-transport {settings.transport} {error}") from None

@@ -13,6 +13,7 @@ from twinpool.protocol.settings import KvTransport
 
 # Below these NIXL has found no RDMA, NVLink or shared memory, and a plain socket may beat it.
 SLOW_NIXL_GB_PER_S = {"cpu": 1.0, "cuda": 5.0}
+GREETING_ONLY = ""  # No service has this name, so the source starts nothing.
 
 
 class Connections:
@@ -98,7 +99,7 @@ def _candidates(services: Services, connections: Connections) -> list[str]:
     if services.settings.transport != KvTransport.AUTO:
         return [str(services.settings.transport)]
     with ExitStack() as cleanup:  # A source that is absent fails here, once and not per transport.
-        _, source = connections.dial("", cleanup)
+        _, source = connections.dial(GREETING_ONLY, cleanup)
     names = [KvTransport.NIXL, KvTransport.TCP]
     if source.gpu_host and source.gpu_host == services.greeting.gpu_host:
         names.insert(0, KvTransport.CUDA_IPC)

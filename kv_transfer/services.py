@@ -8,8 +8,10 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from twinpool.kv_transfer.checksums import Checksums
+from twinpool.kv_transfer.cuda_ipc import CudaIpcTransport
 from twinpool.kv_transfer.door import Door
 from twinpool.kv_transfer.handshake import Greeting, greet_reader
+from twinpool.kv_transfer.nccl import NcclTransport
 from twinpool.kv_transfer.nixl import NixlTransport
 from twinpool.kv_transfer.probe import Probe
 from twinpool.kv_transfer.tcp import TcpTransport
@@ -54,6 +56,10 @@ class Services:
         self.checksums = Lazy(lambda: Checksums(pool))
         self.transports: dict[str, Lazy[Transport]] = {
             KvTransport.NIXL: Lazy(lambda: NixlTransport(pool, is_loopback(door.card.host))),
+            KvTransport.CUDA_IPC: Lazy(lambda: CudaIpcTransport(pool)),
+            KvTransport.NCCL: Lazy(
+                lambda: NcclTransport(pool, door.bound_host, settings.timeout_s, pool.is_cuda)
+            ),
             KvTransport.TCP: Lazy(lambda: TcpTransport(pool, staged=pool.is_cuda)),
         }
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from twinpool.kv_transfer.spans import batches
-from twinpool.kv_transfer.threads import SideStream
+from twinpool.kv_transfer.threads import SideStream, scratch
 
 Move = Callable[[Tensor], None]  # Returns once the wire has finished with the buffer.
 
@@ -16,16 +16,10 @@ class Staging:
     def __init__(self, flat: Tensor, buffer_bytes: int, on_host: bool) -> None:
         self._flat, self._buffer_bytes = flat, buffer_bytes
         self._stream = SideStream(flat.device)
-        # Allocated on the default stream's account, so the next link reuses them whatever its
-        # stream. They may have just been freed by a step that is still running: wait for it.
-        self._buffers = torch.empty(
-            (2, buffer_bytes),
-            dtype=torch.uint8,
-            device="cpu" if on_host else flat.device,
-            pin_memory=on_host and flat.is_cuda,
-        ).unbind()
-        if self._buffers[0].is_cuda:
-            torch.cuda.current_stream(flat.device).record_event().synchronize()
+        if on_host and flat.is_cuda:
+            self._buffers = torch.empty((2, buffer_bytes), dtype=torch.uint8, pin_memory=True)
+        else:
+            self._buffers = scratch((2, buffer_bytes), flat.device)
 
     def send(self, slices: list[slice], move: Move) -> None:
         def flush() -> None:

@@ -29,6 +29,14 @@ def use_device(device: torch.device) -> None:
         torch.cuda.default_stream(device).query()
 
 
+def scratch(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Bytes for any stream, from the default stream's cache so that later links reuse them."""
+    memory = torch.empty(shape, dtype=torch.uint8, device=device)
+    if memory.is_cuda:  # A step that is still running may have been their last owner.
+        _mark(torch.cuda.current_stream(device))()
+    return memory
+
+
 class SideStream:
     """Device work that neither waits for the default stream nor delays it. On a CPU, nothing."""
 
@@ -41,11 +49,13 @@ class SideStream:
 
     def mark(self) -> Callable[[], None]:
         """A function that sleeps, without spinning, until what is queued now has run."""
-        if self._stream is None:
-            return lambda: None
-        event = torch.cuda.Event(blocking=True)
-        event.record(self._stream)
-        return event.synchronize
+        return (lambda: None) if self._stream is None else _mark(self._stream)
 
     def wait(self) -> None:
         self.mark()()
+
+
+def _mark(stream: torch.cuda.Stream) -> Callable[[], None]:
+    event = torch.cuda.Event(blocking=True)
+    event.record(stream)
+    return event.synchronize

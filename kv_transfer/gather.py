@@ -1,0 +1,36 @@
+"""Copies scattered blocks from a mapped pool into this one, in one launch.
+
+Reference: `pool[target] = other[source]`. It reads and writes each byte once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from twinpool.kv_transfer.transport import Run
+
+TILE_WORDS = 8192
+
+
+@triton.jit
+def gather_kernel(  # type: ignore[no-untyped-def]
+    pool_ptr, pairs_ptr, shift, BLOCK_WORDS: tl.constexpr, TILE: tl.constexpr
+):
+    pair_ptr = pairs_ptr + 2 * tl.program_id(0)
+    source_ptr = pool_ptr + shift + tl.load(pair_ptr) * BLOCK_WORDS  # The pairs are 64-bit.
+    target_ptr = pool_ptr + tl.load(pair_ptr + 1) * BLOCK_WORDS
+    words = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = words < BLOCK_WORDS
+    tl.store(target_ptr + words, tl.load(source_ptr + words, inside), inside)
+
+
+def gather(pool: Tensor, other_address: int, runs: list[Run]) -> None:
+    """Queued on the current stream. Nothing that varies between calls makes it compile again."""
+    words = pool.view(len(pool), -1).view(torch.int32)
+    pairs = [(run.source + i, run.target + i) for run in runs for i in range(run.blocks)]
+    table = torch.tensor(pairs, dtype=torch.int64, device=pool.device)
+    # A distance, since a tensor over another GPU's memory would be placed on that GPU.
+    shift = (other_address - words.data_ptr()) // words.itemsize
+    grid = (len(pairs), triton.cdiv(words.shape[1], TILE_WORDS))
+    gather_kernel[grid](words, table, shift, words.shape[1], TILE_WORDS, num_warps=8)
