@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +16,15 @@ from twinpool.kv_transfer.transport import Channel, Run, TransferError
 
 # With no delay the progress thread spins a core. With one it sleeps until UCX has an event.
 PROGRESS_WAKE_US = 100_000
-POLL_S = 0.0002
+# A read is polled after a share of its age, so that waiting adds little to it and costs little CPU.
+POLL_SHARE, SHORTEST_POLL_S, LONGEST_POLL_S = 1 / 32, 20e-6, 0.01
+UCX_DEFAULTS = {
+    # The default segments hold TCP to a third of this speed.
+    "UCX_TCP_TX_SEG_SIZE": "256k",
+    "UCX_TCP_RX_SEG_SIZE": "256k",
+    # Where UCX finds no NVLink it allows only writes over CUDA IPC, and reads fall back to TCP.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+}
 
 
 class Region(Struct):
@@ -30,8 +40,9 @@ class NixlTransport:
     def __init__(self, pool: Tensor, loopback: bool) -> None:
         if loopback:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        for direction in ("TX", "RX"):  # The default segments hold TCP to a third of this speed.
-            os.environ.setdefault(f"UCX_TCP_{direction}_SEG_SIZE", "256k")
+        for name, value in UCX_DEFAULTS.items():
+            if pool.is_cuda or "CUDA" not in name:  # UCX warns of settings that nothing uses.
+                os.environ.setdefault(name, value)
         # UCX reads its settings on import. The package's wrapper cannot set the thread's delay.
         from nixl_cu13 import _bindings as nixl
 
@@ -48,6 +59,9 @@ class NixlTransport:
         self.agent.registerMem(nixl.nixlRegDList(self._memory_kind(self.region), whole), [])
         self.region.metadata = self.agent.getLocalMD()
         self._pool = pool  # Registered memory must outlive the agent.
+        # NIXL keeps one connection per peer, and a new link may open before the old one has closed.
+        self._readers: Counter[bytes] = Counter()
+        self._readers_lock = threading.Lock()
 
     def serve(self, channel: Channel) -> None:
         channel.send(self.region)
@@ -55,6 +69,20 @@ class NixlTransport:
 
     def open(self, channel: Channel) -> "NixlReader":
         return NixlReader(self, channel.receive(Region))
+
+    def join(self, remote: Region) -> bytes:
+        """The peer's name, which is good until the matching `leave`."""
+        with self._readers_lock:
+            peer: bytes = self.agent.loadRemoteMD(remote.metadata)
+            self._readers[peer] += 1
+        return peer
+
+    def leave(self, peer: bytes) -> None:
+        with self._readers_lock:
+            self._readers -= Counter([peer])
+            if peer not in self._readers:
+                with suppress(self.nixl.nixlNotFoundError):  # NIXL forgets a dead peer by itself.
+                    self.agent.invalidateRemoteMD(peer)
 
     def descriptors(self, region: Region, spans: list[tuple[int, int]]) -> Any:
         table = np.full((len(spans), 3), region.device, dtype=np.uint64)
@@ -70,7 +98,7 @@ class NixlReader:
     def __init__(self, transport: NixlTransport, remote: Region) -> None:
         self._transport, self._remote = transport, remote
         try:
-            self._peer = transport.agent.loadRemoteMD(remote.metadata)
+            self._peer = transport.join(remote)
         except Exception as error:  # NIXL's errors share no base class of their own.
             raise TransferError(f"NIXL cannot reach the peer: {error}") from None
 
@@ -82,10 +110,12 @@ class NixlReader:
         try:
             handle = agent.createXferReq(nixl.NIXL_READ, local, remote, self._peer, b"", [])
             try:
+                started_s = time.perf_counter()
                 status = agent.postXferReq(handle, b"")
                 # A read cannot be cancelled, so this waits however long the peer is frozen.
                 while status == nixl.NIXL_IN_PROG:
-                    time.sleep(POLL_S)
+                    pause_s = POLL_SHARE * (time.perf_counter() - started_s)
+                    time.sleep(min(max(pause_s, SHORTEST_POLL_S), LONGEST_POLL_S))
                     status = agent.getXferStatus(handle)
             finally:
                 agent.releaseXferReq(handle)
@@ -93,6 +123,4 @@ class NixlReader:
             raise TransferError(f"the NIXL read failed: {error}") from None
 
     def close(self) -> None:
-        # NIXL forgets a disconnected peer by itself.
-        with suppress(self._transport.nixl.nixlNotFoundError):
-            self._transport.agent.invalidateRemoteMD(self._peer)
+        self._transport.leave(self._peer)
