@@ -1,0 +1,1 @@
+"""`twinpool bench transfer`: the production transports between two processes, with no model."""

@@ -1,0 +1,120 @@
+"""The connection over which the reader directs the source, and how the two meet."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from msgspec import Struct
+
+from twinpool.kv_transfer.transport import Channel
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.network import join_address, listen, split_address
+from twinpool.protocol.settings import KvTransport
+
+Reply = TypeVar("Reply")
+VERSION = 1  # Of these messages, the pattern and the JSON rows.
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 7450
+CONNECT_WAIT_S = 10.0
+PATIENCE_S = 120
+
+
+class Allocate(Struct, tag=True):
+    version: int
+    device: str
+    data_bytes: int
+    largest_block_bytes: int
+
+
+class OpenPool(Struct, tag=True):
+    """Answered with the `PeerCard` of a new endpoint."""
+
+    transport: KvTransport
+    block_bytes: int
+
+
+class ReadCpuClock(Struct, tag=True):
+    """Answered with the seconds of CPU that the source has used."""
+
+
+class Stream(Struct, tag=True):
+    """Answered with the first `LINK_BYTES` of the pattern, bare."""
+
+
+class Finish(Struct, tag=True):
+    pass
+
+
+Command = Allocate | OpenPool | ReadCpuClock | Stream | Finish
+
+
+class Control(Channel):
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection)
+        self.set_timeout(PATIENCE_S)
+
+    def ask(self, command: Command, kind: type[Reply]) -> Reply:
+        self.send(command)
+        if refusal := self.receive(str):
+            raise SetupError(f"on the source's side, {refusal}")
+        return self.receive(kind)
+
+
+def parse_address(address: str) -> tuple[str, int]:
+    if address.isdecimal():
+        if int(address) >= 1 << 16:
+            raise SetupError(f"{address} is not a port")
+        return LOOPBACK, int(address)
+    return split_address(address, DEFAULT_PORT)
+
+
+def accept_reader(address: str) -> socket.socket:
+    with listen(*parse_address(address)) as listener:
+        print(f"Waiting at {join_address(*listener.getsockname()[:2])}", file=sys.stderr)
+        return listener.accept()[0]
+
+
+def dial_source(address: str) -> socket.socket:
+    host, port = parse_address(address)
+    deadline_s = time.monotonic() + CONNECT_WAIT_S
+    while True:
+        try:
+            return socket.create_connection((host, port), CONNECT_WAIT_S)
+        except (OSError, UnicodeError) as error:
+            # The two commands are often started together.
+            if not isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline_s:
+                where = join_address(host, port)
+                raise SetupError(f"no --listen side answers at {where}: {error}") from None
+            time.sleep(0.1)
+
+
+@contextmanager
+def start_source() -> Iterator[socket.socket]:
+    """A source in a child process, which ends when the connection does."""
+    with listen(LOOPBACK, 0) as listener:
+        ours = socket.create_connection(listener.getsockname())
+        with listener.accept()[0] as theirs:
+            command = [sys.executable, "-P", "-m", "twinpool.kv_transfer.bench.source"]
+            # A session of its own, so that Ctrl-C reaches only the reader.
+            child = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=2, start_new_session=True
+            )
+    with ours, child:
+        try:
+            _share_cores(child.pid)
+            yield ours
+        finally:
+            child.kill()
+
+
+def _share_cores(source_pid: int) -> None:
+    """As on two hosts. Linux often runs both ends of a socket on one core, at half the speed."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) > 1:
+        os.sched_setaffinity(0, cores[::2])
+        os.sched_setaffinity(source_pid, cores[1::2])

@@ -1,0 +1,82 @@
+"""Measures one block size on one transport, in rounds, so that noise hits cases and link alike."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+
+import numpy as np
+
+from twinpool.kv_transfer.bench.control import VERSION
+from twinpool.kv_transfer.bench.path import tcp_bytes_received
+from twinpool.kv_transfer.bench.reader import Burst, Pair, Reader
+from twinpool.kv_transfer.bench.rows import Row
+from twinpool.kv_transfer.bench.sweep import LINK_BYTES, LINK_CASE, Case, preset_name
+
+TURN_S = 0.08  # A case repeats for this long in each round.
+
+
+@dataclass(slots=True)
+class Samples:
+    bursts: list[Burst] = field(default_factory=list)
+    source_cpu_s: float = 0.0
+
+
+def find_link(reader: Reader, pair: Pair) -> tuple[str, Callable[[], float]]:
+    """What limits the pair's path, and how to time `LINK_BYTES` on it."""
+    before = tcp_bytes_received()
+    pair.burst(LINK_CASE)
+    if pair.transport == "tcp" or tcp_bytes_received() - before > LINK_BYTES // 2:
+        return "socket stream", reader.stream_s
+    return "contiguous transfer", lambda: pair.burst(LINK_CASE).seconds
+
+
+def measure(
+    reader: Reader,
+    pair: Pair,
+    link_pair: Pair,
+    cases: list[Case],
+    rounds: int,
+    on_round: Callable[[], None],
+) -> list[Row]:
+    link, time_link = find_link(reader, link_pair)
+    samples = {case: Samples() for case in cases}
+    link_s, copy_s = [], []
+    for _ in range(rounds):
+        copy_s.append(reader.copy_s())
+        link_s.append(time_link())
+        for case in cases:
+            _take_turn(reader, pair, case, samples[case])
+        on_round()
+
+    def row(case: Case, taken: Samples) -> Row:
+        seconds = [burst.seconds for burst in taken.bursts]
+        latencies_ms = [1e3 * each for burst in taken.bursts for each in burst.latencies_s]
+        return Row(
+            version=VERSION,
+            transport=pair.transport,
+            device=reader.arena.data.device.type,
+            shape=preset_name(case.block_bytes),
+            **case._asdict(),
+            pulls=len(latencies_ms),
+            gb_per_s=case.total_bytes / median(seconds) / 1e9,
+            p50_ms=median(latencies_ms),
+            p99_ms=float(np.percentile(latencies_ms, 99)),
+            reader_cpu_cores=sum(burst.cpu_s for burst in taken.bursts) / sum(seconds),
+            source_cpu_cores=taken.source_cpu_s / sum(seconds),
+            link=link,
+            link_gb_per_s=LINK_BYTES / median(link_s) / 1e9,
+            copy_gb_per_s=LINK_BYTES / median(copy_s) / 1e9,
+        )
+
+    return [row(case, taken) for case, taken in samples.items()]
+
+
+def _take_turn(reader: Reader, pair: Pair, case: Case, samples: Samples) -> None:
+    # The source rests while the reader checks, so its clock is read once a turn, not once a burst.
+    cpu_started_s = reader.source_cpu_s()
+    ends_s = time.perf_counter() + TURN_S
+    samples.bursts.append(pair.burst(case))
+    while time.perf_counter() < ends_s:
+        samples.bursts.append(pair.burst(case))
+    samples.source_cpu_s += reader.source_cpu_s() - cpu_started_s

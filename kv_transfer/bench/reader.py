@@ -1,0 +1,134 @@
+"""The side that pulls. Each timed method moves bytes, stops the clock, then checks them all."""
+
+import queue
+import secrets
+import socket
+import time
+from random import Random
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+
+from twinpool.kv_transfer.bench.control import (
+    PATIENCE_S,
+    VERSION,
+    Allocate,
+    Control,
+    OpenPool,
+    ReadCpuClock,
+    Stream,
+)
+from twinpool.kv_transfer.bench.memory import Arena, Landing, settle, zeros
+from twinpool.kv_transfer.bench.sweep import LINK_BYTES, Case, Sweep
+from twinpool.kv_transfer.endpoint import Door, Endpoint
+from twinpool.kv_transfer.pulls import Pull, PullDone
+from twinpool.kv_transfer.transport import TransferError, merge_runs
+from twinpool.protocol.control import LinkStatus, PeerCard
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.settings import KvTransport, TransferSettings
+
+
+class Burst(NamedTuple):
+    """One sample of a case."""
+
+    latencies_s: list[float]  # Of each pull, from the moment that all were opened.
+    cpu_s: float
+
+    @property
+    def seconds(self) -> float:
+        return max(self.latencies_s)
+
+
+class Reader:
+    def __init__(self, control: Control, sweep: Sweep, device: torch.device, source: str) -> None:
+        self.control = control
+        sizes = sweep.data_bytes, max(sweep.block_bytes)
+        self.arena = Arena(*sizes, device)
+        self.landing = self._on_host = Landing(self.arena.data)
+        if device.type == "cuda":
+            self._on_host = Landing(zeros(LINK_BYTES, torch.device("cpu")))
+        control.ask(Allocate(VERSION, source, *sizes), bool)
+
+    def source_cpu_s(self) -> float:
+        return self.control.ask(ReadCpuClock(), float)
+
+    def stream_s(self) -> float:
+        buffer = self._on_host.data[:LINK_BYTES].numpy().data
+        started_s = time.perf_counter()
+        self.control.send(Stream())
+        while buffer:  # Not the transports' code, since this is what they are judged against.
+            if not (received := self.control.socket.recv_into(buffer, 0, socket.MSG_WAITALL)):
+                raise TransferError("the peer closed the connection")
+            buffer = buffer[received:]
+        seconds = time.perf_counter() - started_s
+        self._on_host.check_and_clear(0, 0, LINK_BYTES, "the plain socket")
+        return seconds
+
+    def copy_s(self) -> float:
+        target, source = self.landing.data[:LINK_BYTES], self.landing.expected[:LINK_BYTES]
+        settle(target)
+        started_s = time.perf_counter()
+        target.copy_(source)
+        settle(target)
+        seconds = time.perf_counter() - started_s
+        self.landing.check_and_clear(0, 0, LINK_BYTES, "the memory copy")
+        return seconds
+
+
+class Pair:
+    """An endpoint on each side, for one transport and block size."""
+
+    def __init__(self, reader: Reader, transport: KvTransport, block_bytes: int) -> None:
+        self._landing, self._random = reader.landing, Random(0)
+        self._events: queue.SimpleQueue[tuple[PullDone | LinkStatus, float]] = queue.SimpleQueue()
+        connection = reader.control.socket
+        card = reader.control.ask(OpenPool(transport, block_bytes), PeerCard)
+        self._peer = card.id
+        settings = TransferSettings(connection.getsockname()[0], transport=transport)
+        self._endpoint = Endpoint(
+            Door(secrets.token_hex(8), settings),
+            *reader.arena.pool(block_bytes),
+            settings,
+            lambda event: self._events.put((event, time.perf_counter())),
+        )
+        self._endpoint.set_peers([replace(card, host=connection.getpeername()[0])])
+        status, _ = self._next_event()
+        assert isinstance(status, LinkStatus)
+        if status.transport is None:
+            self.close()
+            raise SetupError(status.warning)
+        self.transport, self.warning = status.transport, status.warning
+
+    def burst(self, case: Case) -> Burst:
+        size = case.block_bytes
+        placed = case.place(len(self._landing.data) // size, self._random)
+        pulls = [Pull(index, self._peer, *blocks) for index, blocks in enumerate(placed)]
+        settle(self._landing.data)
+        cpu_started_s, started_s = time.process_time(), time.perf_counter()
+        for pull in pulls:
+            self._endpoint.pull(pull)
+        latencies_s = [self._next_done_s() - started_s for _ in pulls]
+        cpu_s = time.process_time() - cpu_started_s
+        for pull in pulls:
+            for run in merge_runs(pull.source, pull.target):
+                span = run.source * size, run.target * size, run.blocks * size
+                self._landing.check_and_clear(*span, self.transport)
+        return Burst(latencies_s, cpu_s)
+
+    def close(self) -> None:
+        self._endpoint.set_peers([])
+
+    def _next_done_s(self) -> float:
+        event, at_s = self._next_event()
+        if isinstance(event, PullDone) and event.ok:
+            return at_s
+        while not isinstance(event, LinkStatus):  # The cause follows the failed pulls.
+            event, _ = self._next_event()
+        raise SetupError(f"a pull over {self.transport} failed: {event.warning}")
+
+    def _next_event(self) -> tuple[PullDone | LinkStatus, float]:
+        try:
+            return self._events.get(timeout=PATIENCE_S)
+        except queue.Empty:
+            raise SetupError(f"the source has not answered for {PATIENCE_S} s") from None

@@ -1,0 +1,72 @@
+"""A case's result, and the table of them."""
+
+from typing import TextIO
+
+from msgspec import Struct
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from twinpool.kv_transfer.bench.sweep import Layout, size_text
+
+
+class Row(Struct):
+    version: int
+    transport: str
+    device: str
+    shape: str | None
+    block_bytes: int
+    blocks: int
+    layout: Layout
+    concurrent: int
+    pulls: int  # How many were timed, which says how far to trust the p99.
+    gb_per_s: float
+    p50_ms: float
+    p99_ms: float
+    reader_cpu_cores: float
+    source_cpu_cores: float
+    link: str
+    link_gb_per_s: float
+    copy_gb_per_s: float
+
+    @property
+    def block_name(self) -> str:
+        return self.shape or size_text(self.block_bytes)
+
+
+def print_rows(rows: list[Row], output: TextIO) -> None:
+    console = Console(file=output, markup=False, highlight=False)
+    if not console.is_terminal:  # A file or a pipe has no width to squeeze the table into.
+        console.width = 200
+    for transport, link in dict.fromkeys((row.transport, row.link) for row in rows):
+        figures = ["Blocks", "At\nonce", "GB/s", "Link\nGB/s", "Of\nlink", "Copy\nGB/s"]
+        figures += ["p50\nms", "p99\nms", "CPU %\nreader", "CPU %\nsource"]
+        table = Table(
+            "Block",
+            "Layout",
+            *(Column(heading, justify="right") for heading in figures),
+            box=box.SIMPLE_HEAD,
+            pad_edge=False,
+            collapse_padding=True,
+        )
+        for row in rows:
+            if row.transport == transport:
+                table.add_row(*_cells(row))
+        console.print(f"{transport} on {rows[0].device}. The link's limit: {link}, 256 MiB.", table)
+
+
+def _cells(row: Row) -> list[str]:
+    return [
+        row.block_name,
+        row.layout,
+        str(row.blocks),
+        str(row.concurrent),
+        f"{row.gb_per_s:.2f}",
+        f"{row.link_gb_per_s:.2f}",
+        f"{row.gb_per_s / row.link_gb_per_s:.0%}",
+        f"{row.copy_gb_per_s:.1f}",
+        f"{row.p50_ms:.2f}",
+        f"{row.p99_ms:.2f}",
+        f"{100 * row.reader_cpu_cores:.0f}",
+        f"{100 * row.source_cpu_cores:.0f}",
+    ]

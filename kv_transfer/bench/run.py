@@ -1,0 +1,72 @@
+"""A whole run, from the reader's side: every transport at every block size."""
+
+import socket
+from contextlib import ExitStack, closing
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from twinpool.kv_transfer.bench.control import Control, Finish
+from twinpool.kv_transfer.bench.measure import measure
+from twinpool.kv_transfer.bench.memory import use_device
+from twinpool.kv_transfer.bench.reader import Pair, Reader
+from twinpool.kv_transfer.bench.rows import Row
+from twinpool.kv_transfer.bench.sweep import LINK_BLOCK_BYTES, Sweep, size_text
+from twinpool.kv_transfer.transport import TransferError
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.settings import Device, KvTransport
+
+
+def run(connection: socket.socket, sweep: Sweep, device: Device, own_source: bool) -> list[Row]:
+    on_gpu = device is Device.CUDA or (device is Device.AUTO and torch.cuda.is_available())
+    ours = theirs = "cuda:0" if on_gpu else "cpu"
+    if on_gpu and own_source and torch.cuda.device_count() > 1:
+        theirs = "cuda:1"
+    transports = sweep.transports or [KvTransport.NIXL, KvTransport.NCCL, KvTransport.TCP]
+    if on_gpu and not sweep.transports:
+        transports.append(KvTransport.CUDA_IPC)
+    control = Control(connection)
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    # Drawn only between rounds, since drawing takes the interpreter from the timed threads.
+    progress = Progress(
+        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
+    try:
+        reader = Reader(control, sweep, use_device(ours), theirs)
+        with progress:
+            rows = [row for each in transports for row in _sweep(reader, each, sweep, progress)]
+        control.send(Finish())
+    except (TransferError, OSError) as error:
+        raise SetupError(f"lost the source: {error}") from None
+    if not rows:
+        raise SetupError("no transport could be measured")
+    return rows
+
+
+def _sweep(reader: Reader, transport: KvTransport, sweep: Sweep, progress: Progress) -> list[Row]:
+    say = progress.console.print
+    with ExitStack() as stack:
+        try:
+            pairs = {
+                size: stack.enter_context(closing(Pair(reader, transport, size)))
+                for size in dict.fromkeys([LINK_BLOCK_BYTES, *sweep.block_bytes])
+            }
+        except SetupError as error:
+            say(f"{transport} is unavailable: {error}")
+            return []
+        link_pair = pairs[LINK_BLOCK_BYTES]
+        if link_pair.warning:
+            say(f"{transport}: {link_pair.warning}")
+        task = progress.add_task(transport, total=len(sweep.block_bytes) * sweep.rounds)
+
+        def advance() -> None:
+            progress.update(task, advance=1, refresh=True)
+
+        rows = []
+        for size in sweep.block_bytes:
+            say(f"Measuring {link_pair.transport} with blocks of {size_text(size)}")
+            rows += measure(
+                reader, pairs[size], link_pair, sweep.cases(size), sweep.rounds, advance
+            )
+        return rows

@@ -1,0 +1,105 @@
+"""`twinpool bench transfer`."""
+
+import os
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+import typer
+
+from twinpool.kv_transfer.bench import control
+from twinpool.kv_transfer.bench.sweep import PRESETS, Layout, Sweep, parse_block_bytes
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.settings import Device, KvTransport
+
+ADDRESS = "HOST[:PORT]|PORT"
+Choice = TypeVar("Choice", bound=StrEnum)
+
+
+def _axis(text: str) -> typer.models.OptionInfo:
+    return typer.Option(help=text, metavar="LIST", rich_help_panel="The sweep (lists take commas)")
+
+
+def transfer(
+    device: Annotated[Device, typer.Option(help="auto: a GPU if there is one.")] = Device.AUTO,
+    transport: Annotated[
+        str | None, _axis("nixl, nccl, tcp, cuda-ipc or auto. Default: each that fits the device.")
+    ] = None,
+    block: Annotated[
+        str, _axis(f"Bytes per block: a size, or {', '.join(PRESETS)}.")
+    ] = "64KiB,smollm2-135m,llama-8b",
+    blocks: Annotated[str, _axis("Blocks in a pull.")] = "1,16",
+    layout: Annotated[str, _axis("Where a pull's blocks lie.")] = "contiguous,scattered",
+    concurrent: Annotated[str, _axis("Pulls opened at once.")] = "1,4",
+    rounds: Annotated[int, typer.Option(min=1, help="Turns for each case and the link.")] = 5,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar=ADDRESS, help="Be the source for one run. A bare port is loopback."),
+    ] = None,
+    connect: Annotated[
+        str | None,
+        typer.Option(metavar=ADDRESS, help="Pull from a --listen side, with this side's flags."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart.")] = None,
+) -> None:
+    """KV transfer between two processes or hosts, beside the link's own limit."""
+    if listen is not None:
+        if connect or as_json or plot:
+            raise SetupError("--connect, --json and --plot belong on the side without --listen")
+        with control.accept_reader(listen) as connection:
+            from twinpool.kv_transfer.bench.source import Source
+
+            Source(connection).serve()
+        return
+
+    sweep = Sweep(
+        _choices(transport, KvTransport, "--transport") if transport is not None else [],
+        list(dict.fromkeys(parse_block_bytes(each) for each in _items(block))),
+        _counts(blocks, "--blocks"),
+        _choices(layout, Layout, "--layout"),
+        _counts(concurrent, "--concurrent"),
+        rounds,
+    )
+    if KvTransport.AUTO in sweep.transports and len(sweep.transports) > 1:
+        raise SetupError("--transport auto stands alone, since its rows name what it chose")
+    if plot:
+        if not find_spec("matplotlib"):
+            raise SetupError("--plot needs matplotlib: pip install 'twinpool[plot]'")
+        from twinpool.kv_transfer.bench import plot as plotting
+
+        plotting.check_path(plot)
+
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # UCX and NCCL log to standard output, which is kept for the results.
+    with control.dial_source(connect) if connect else control.start_source() as connection:
+        from twinpool.kv_transfer.bench.rows import print_rows
+        from twinpool.kv_transfer.bench.run import run
+
+        rows = run(connection, sweep, device, own_source=not connect)
+    with open(stdout, "w") as output:
+        if as_json:
+            print(msgspec.json.format(msgspec.json.encode(rows)).decode(), file=output)
+        else:
+            print_rows(rows, output)
+    if plot:
+        plotting.save(rows, plot)
+
+
+def _items(text: str) -> list[str]:
+    return list(dict.fromkeys(each.strip() for each in text.split(",")))
+
+
+def _counts(text: str, flag: str) -> list[int]:
+    if not all(each.isdecimal() and int(each) for each in _items(text)):
+        raise SetupError(f"{flag} takes positive whole numbers, such as 1,16; not {text}")
+    return [int(each) for each in _items(text)]
+
+
+def _choices(text: str, kind: type[Choice], flag: str) -> list[Choice]:
+    try:
+        return [kind(each) for each in _items(text)]
+    except ValueError:
+        raise SetupError(f"{flag} takes any of {', '.join(kind)}; not {text}") from None
