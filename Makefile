@@ -5,10 +5,10 @@ RESULTS ?= results/gpu-bench
 BIN := $(VENV)/bin
 # The GPU targets fetch nothing, so they use whichever Python already has the packages.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-GPU_NEEDS := fastapi grpc_health httptools msgspec nixl_cu13 openai pytest uvicorn zmq
+GPU_NEEDS := aiohttp fastapi grpc_health httptools msgspec nixl_cu13 openai pytest uvicorn zmq
 FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(GPU_PYTHON) -P
 
-.PHONY: serve test lint install cpu-bench gpu-check gpu-bench
+.PHONY: serve test lint install cpu-bench gpu-ready gpu-check gpu-bench
 
 serve: $(VENV)/serving
 	exec $(BIN)/twinpool serve $(MODEL) $(FLAGS)
@@ -31,12 +31,14 @@ cpu-bench: $(VENV)/serving
 	$(BIN)/python -P -m twinpool.bench.hand_off
 	$(BIN)/twinpool bench step --device cpu
 
-gpu-bench:
-	$(FROM_SOURCE) -m twinpool.bench.showdown $(or $(REFEREE),$(error Name the referee's folder with REFEREE=DIR)) $(RESULTS) $(FLAGS)
-
-gpu-check:
+gpu-ready:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU")'
 	@$(GPU_PYTHON) -c 'import importlib.util as u, sys; gone = [name for name in "$(GPU_NEEDS)".split() if not u.find_spec(name)]; sys.exit(f"Missing {gone}: run make install while there is a network" if gone else 0)'
+
+gpu-bench: gpu-ready
+	$(FROM_SOURCE) -m twinpool.bench.showdown $(or $(REFEREE),$(error Name the referee's folder with REFEREE=DIR)) $(RESULTS) $(FLAGS)
+
+gpu-check: gpu-ready
 	$(FROM_SOURCE) -m pytest -q --continue-on-collection-errors tests/kernels tests/gpu --ignore tests/kernels/test_compile.py
 
 $(VENV)/serving: pyproject.toml

@@ -12,15 +12,13 @@ from typing import Literal
 import msgspec
 import torch
 import torch.nn.functional as F
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from twinpool.bench import kernel_attention as cases
 from twinpool.bench.ceiling import measure_ceiling
 from twinpool.bench.kernel_attention import BLOCK_SIZE, MAX_ROWS, Case, Workload
 from twinpool.bench.kernel_timing import Launch, copies_for, time_us
 from twinpool.bench.kernel_tuner import tuned_entry
+from twinpool.bench.tables import print_table
 from twinpool.kernels.backend import torch_backend, triton_backend
 from twinpool.kernels.sampling import SamplerTables
 
@@ -68,20 +66,26 @@ def run(device: str, *, tune: bool = False) -> list[KernelRow]:
 
 
 def print_rows(rows: Sequence[KernelRow]) -> None:
-    table = Table("Kernel", "Case", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("µs", "Rate", "Of ceiling", "Over torch", "Over FA3"):
-        table.add_column(heading, justify="right")
-    for row in rows:
-        speeds = (row.speed_over_torch, row.speed_over_fa3)
-        table.add_row(
-            row.kernel,
-            row.case,
-            f"{row.time_us:,.1f}",
-            f"{row.rate:,.{0 if row.rate >= 100 else 2}f} {row.unit}",
-            f"{row.share_of_ceiling:.0%}",
-            *("" if speed is None else f"{speed:.2f}x" for speed in speeds),
-        )
-    Console().print(table)
+    print_table(
+        ("Kernel", "Case", "µs", "Rate", "Of ceiling", "Over torch", "Over FA3"),
+        [
+            (
+                row.kernel,
+                row.case,
+                f"{row.time_us:,.1f}",
+                f"{row.rate:,.{0 if row.rate >= 100 else 2}f} {row.unit}",
+                f"{row.share_of_ceiling:.0%}",
+                *(
+                    f"{each:.2f}x" if each else ""
+                    for each in (row.speed_over_torch, row.speed_over_fa3)
+                ),
+            )
+            for row in rows
+        ],
+        labels=2,
+    )
+    if any(row.share_of_ceiling > 1 for row in rows):
+        print("Above 100%, a kernel's inputs came from a cache rather than from memory.")
 
 
 class _Bench:

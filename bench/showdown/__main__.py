@@ -1,8 +1,8 @@
 """Runs the parts that are still owed, for as long as fits in one sitting, and prints the table."""
 
-import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -12,11 +12,10 @@ import typer
 
 from twinpool.bench.showdown.parts import Figures, Part, all_parts
 from twinpool.bench.showdown.rig import Rig
-from twinpool.bench.showdown.table import table_rows
+from twinpool.bench.showdown.table import goodput_rows, table_rows
 from twinpool.bench.tables import print_table
-from twinpool.protocol.errors import SetupError
 
-SITTING_S = 540.0
+SITTING_S, GRACE_S = 540.0, 30.0
 
 
 class Saved(msgspec.Struct):
@@ -24,28 +23,35 @@ class Saved(msgspec.Struct):
     parts: dict[str, Figures] = {}
 
 
+@contextmanager
+def _left_owed() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # GPU time is scarce: whatever broke, measure the rest.
+        print(f"Failed, and still owed: {error!r}", flush=True)
+
+
 def sit(rig: Rig, parts: list[Part], clock: Callable[[], float] = time.monotonic) -> Saved:
     """Saves after every part. One that fails stays owed, and does not hold up the rest."""
     path, end_s = rig.results / "figures.json", clock() + SITTING_S
     saved = msgspec.json.decode(path.read_bytes(), type=Saved) if path.exists() else Saved()
 
-    def measure(group: list[Part]) -> None:
-        for part in group:
-            if clock() + part.seconds <= end_s:
-                print(f"Measuring: {part.name}", flush=True)
-                saved.parts[part.name] = part.measure(rig)
-                path.write_bytes(msgspec.json.format(msgspec.json.encode(saved)))
+    def measure(part: Part) -> None:
+        if clock() + part.seconds <= end_s:
+            print(f"Measuring: {part.name}", flush=True)
+            saved.parts[part.name] = part.measure(rig)
+            path.write_bytes(msgspec.json.format(msgspec.json.encode(saved)))
 
+    rig.deadline_s = end_s + GRACE_S
     owed = [part for part in parts if part.name not in saved.parts]
     for server, members in groupby(owed, key=lambda part: part.server):
         group = list(members)
         if clock() + (server.start_s if server else 0) + group[0].seconds > end_s:
             break
-        try:
-            with rig.serving(server):
-                measure(group)
-        except (SetupError, subprocess.CalledProcessError) as error:
-            print(f"Failed, and still owed: {error}", flush=True)
+        with _left_owed(), rig.serving(server):
+            for part in group:
+                with _left_owed():
+                    measure(part)
     return saved
 
 
@@ -58,9 +64,10 @@ def main(
     parts = all_parts()
     saved = sit(Rig(referee, results), [part for part in parts if only in part.name])
     print_table(("Measure", "Bar", "Goal", "Measured", ""), table_rows(saved.parts))
-    for name, figures in saved.parts.items():
-        if "goodput" in figures:
-            print(f"{name} ms: {figures['goodput']:g} requests/s")
+    print_table(
+        ("Goodput, requests/s", "Ours", "vLLM's best", "Chunks tried", "Ratio"),
+        goodput_rows(saved.parts),
+    )
     if owed := [part.name for part in parts if part.name not in saved.parts]:
         print(f"{len(owed)} parts are still owed; run it again. Next: {owed[0]}")
 

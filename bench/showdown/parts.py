@@ -15,13 +15,12 @@ import uvloop
 
 from twinpool.bench.served import stream_all, workers
 from twinpool.bench.showdown.rig import Rig, Server
+from twinpool.protocol.errors import SetupError
 
 Figures = dict[str, float]
-# For each ITL target: the range of request rates to search, and vLLM's chunk sizes to try.
-RATES: dict[int, dict[str, tuple[float, float]]] = {
-    15: {"chat": (4, 36), "rag": (0.5, 8.5), "agent": (2, 50)},
-    50: {"chat": (12, 44), "rag": (3, 11), "agent": (8, 72)},
-}
+# For each ITL target: the highest request rate to try, and vLLM's chunk sizes. Every search
+# starts from zero, so that none has to be repeated with a lower range.
+RATES = {15: {"chat": 26, "rag": 8, "agent": 40}, 50: {"chat": 44, "rag": 11, "agent": 64}}
 PEER_CHUNKS = {15: (384, 256, 512), 50: (1536,)}
 TTFT = {"chat": "500ms", "rag": "1.5s", "agent": "500ms"}
 
@@ -56,26 +55,27 @@ def all_parts() -> list[Part]:
 def _searches() -> Iterator[Part]:
     for itl_ms, rates in RATES.items():
         for chunk in (None, *PEER_CHUNKS[itl_ms]):
-            for workload, (low, high) in rates.items():
+            for workload, high in rates.items():
                 if chunk:
                     flags = ("--max-num-batched-tokens", str(chunk), "--max-num-seqs", "256")
                 else:
                     flags = ("--ttft", TTFT[workload], "--itl", f"{itl_ms}ms")
                 name = f"{f'vllm-{chunk}' if chunk else 'ours'} {workload} {itl_ms}"
-                measure = partial(_goodput, workload, itl_ms, low, high)
-                yield Part(name, Server(bool(chunk), flags), 150, measure)
+                measure = partial(_goodput, workload, itl_ms, high)
+                yield Part(name, Server(bool(chunk), flags), 180, measure)
 
 
-def _goodput(workload: str, itl_ms: int, low: float, high: float, rig: Rig) -> Figures:
-    return {"goodput": rig.search(workload, itl_ms, low, high)}
+def _goodput(workload: str, itl_ms: int, high: float, rig: Rig) -> Figures:
+    return {"goodput": rig.search(workload, itl_ms, high)}
 
 
 def _bench(name: str, rig: Rig) -> Any:
     command = [sys.executable, "-P", "-m", "twinpool", "bench", name, "--device", "cuda", "--json"]
     # FlashAttention-3 comes with vLLM, which the referee's script unpacks.
-    printed = rig.beside_vllm(command)
-    (rig.results / f"{name}.json").write_bytes(printed)
-    return msgspec.json.decode(printed)
+    printed = rig.run(command, beside_vllm=name == "kernels")
+    (rig.results / f"{name}.txt").write_text(printed)
+    # vLLM logs to standard output, before the JSON begins on a line of its own.
+    return msgspec.json.decode(re.split(r"(?m)^(?=[\[{]$)", printed)[-1])
 
 
 def _kernels(rig: Rig) -> Figures:
@@ -83,6 +83,8 @@ def _kernels(rig: Rig) -> Figures:
     for row in _bench("kernels", rig):
         if row["speed_over_fa3"] and "shared" not in row["case"]:
             speeds.setdefault(row["kernel"], []).append(row["speed_over_fa3"])
+    if not speeds:
+        raise SetupError("FlashAttention-3 did not run; our own figures are in kernels.txt")
     return {kernel: statistics.geometric_mean(each) for kernel, each in speeds.items()}
 
 

@@ -1,22 +1,25 @@
 """Starts either server, and runs the referee against it."""
 
 import json
+import math
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from twinpool.bench.served import ready_url, running
 from twinpool.protocol.errors import SetupError
 
-# Where the referee's script unpacks vLLM, and where it starts it.
-VLLM_FOLDER, VLLM_URL = "/tmp/peer", "http://127.0.0.1:8000"
+# Where the referee's script finds vLLM's parts, unpacks them, and starts it.
+VLLM_PARTS, VLLM_FOLDER, VLLM_PORT = Path("/tmp/parts"), Path("/tmp/peer"), 8000
 
 
 class Server(NamedTuple):
@@ -34,6 +37,7 @@ class Rig:
     results: Path
     url: str = ""
     started_s: float = 0.0
+    deadline_s: float = math.inf  # When the sitting must be over.
 
     @contextmanager
     def serving(self, server: Server | None) -> Iterator[None]:
@@ -45,9 +49,13 @@ class Rig:
             self._goodput("model", str(model))
         self.started_s = time.monotonic()
         if server.peer:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", VLLM_PORT)) == 0:
+                    raise SetupError(f"port {VLLM_PORT} is taken, perhaps by an earlier vLLM")
+            self._unpack_vllm()
             try:
                 self._vllm("up", "vllm", *server.flags)
-                self.url = VLLM_URL
+                self.url = f"http://127.0.0.1:{VLLM_PORT}"
                 yield
             finally:
                 self._vllm("down", check=False)
@@ -57,13 +65,10 @@ class Rig:
                 self.url = ready_url(process)
                 yield
 
-    def search(self, workload: str, itl_ms: int, low: float, high: float) -> float:
-        bounds = ("--low", str(low), "--high", str(high), "--steps", "5")
-        said = self._goodput(
-            "search", workload, "--itl-ms", str(itl_ms), *bounds, "--url", self.url
-        )
-        rate = float(re.findall(r"goodput at .* ms: (\S+) req/s", said)[-1])
-        return rate or (self.search(workload, itl_ms, 0, low) if low else 0.0)
+    def search(self, workload: str, itl_ms: int, high: float) -> float:
+        flags = ("--itl-ms", itl_ms, "--high", high, "--steps", 6, "--url", self.url)
+        said = self._goodput("search", workload, *map(str, flags))
+        return float(re.findall(r"goodput at .* ms: (\S+) req/s", said)[-1])
 
     def requests(self, *arguments: object) -> list[dict[str, Any]]:
         """Each request's timings in one run, all of them complete."""
@@ -80,15 +85,26 @@ class Rig:
 
     def _goodput(self, *arguments: str) -> str:
         command = [sys.executable, str(self.referee / "goodput.py"), *arguments]
-        said = subprocess.check_output(command, text=True)
+        said = subprocess.check_output(command, text=True, timeout=self._left_s())
         print(said, end="", flush=True)
         return said
 
-    def beside_vllm(self, command: list[str]) -> bytes:
-        """Run a command that can import the unpacked vLLM, after everything else."""
-        self._vllm("true", check=False)
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), VLLM_FOLDER]))
-        return subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path})
+    def run(self, command: list[str], beside_vllm: bool) -> str:
+        path = [os.environ.get("PYTHONPATH", "")]
+        if beside_vllm:
+            self._unpack_vllm()
+            path.append(str(VLLM_FOLDER))
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+        return subprocess.check_output(command, env=environment, text=True, timeout=self._left_s())
+
+    def _left_s(self) -> float:
+        return min(self.deadline_s - time.monotonic(), 3600)
+
+    def _unpack_vllm(self) -> None:
+        if VLLM_PARTS.exists():
+            self._vllm("true")
+        elif not (VLLM_FOLDER / "vllm").exists() and not find_spec("vllm"):
+            raise SetupError(f"vLLM is neither installed nor packed in {VLLM_PARTS}")
 
     def _vllm(self, *words: str, check: bool = True) -> None:
         script = ["bash", "-c", 'script=$1; shift; . "$script"; "$@"', "bash"]

@@ -15,7 +15,7 @@ def _goodput_ratio(itl_ms: int, results: Results) -> float:
     for workload in RATES[itl_ms]:
         chunks = PEER_CHUNKS[itl_ms]
         best = max(results[f"vllm-{chunk} {workload} {itl_ms}"]["goodput"] for chunk in chunks)
-        ratios.append(results[f"ours {workload} {itl_ms}"]["goodput"] / best)
+        ratios.append(results[f"ours {workload} {itl_ms}"]["goodput"] / best if best else math.inf)
     return float(math.prod(ratios) ** (1 / len(ratios)))
 
 
@@ -55,4 +55,18 @@ def table_rows(results: Results) -> list[tuple[str, ...]]:
             reached = [better * value >= better * mark for mark in (bar, goal)]
             verdict = ("missed", "bar met", "goal met")[sum(reached)]
         rows.append((name, f"{bar:,g}", f"{goal:,g}", measured, verdict))
+    return rows
+
+
+def goodput_rows(results: Results) -> list[tuple[str, ...]]:
+    """Each workload against those of vLLM's chunk sizes that have been tried so far."""
+    rows: list[tuple[str, ...]] = []
+    for itl_ms, chunks in PEER_CHUNKS.items():
+        for case in (f"{workload} {itl_ms}" for workload in RATES[itl_ms]):
+            ours = results.get(f"ours {case}", {}).get("goodput")
+            names = [name for chunk in chunks if (name := f"vllm-{chunk} {case}") in results]
+            best = max((results[name]["goodput"] for name in names), default=None)
+            figures = ["" if each is None else f"{each:g}" for each in (ours, best)]
+            ratio = f"{ours / best:.2f}" if ours and best else ""
+            rows.append((f"{case} ms", *figures, f"{len(names)} of {len(chunks)}", ratio))
     return rows
