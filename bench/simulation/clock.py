@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
+from math import inf
 from typing import Any
 
 
@@ -66,8 +67,8 @@ class Channel:
 
     def __init__(self, receiver: Process, delay_s: Callable[[], float]) -> None:
         self._receiver, self._delay_s = receiver, delay_s
-        self._last_arrival_s = 0.0
-        self.held_until_s = 0.0  # A partition: TCP delivers once it heals.
+        self._last_arrival_s = -inf
+        self.held_until_s = -inf  # A partition: TCP delivers once it heals.
 
     def send(self, call: Callable[..., None], *arguments: Any) -> None:
         clock = self._receiver.clock

@@ -56,6 +56,22 @@ class KvModel:
             self._kv[block] = content
 
 
+class BlankModel:
+    """For when only time matters: it keeps no KV, and every token is zero."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        pass
+
+    def run(self, step: Step) -> list[int]:
+        return [0] * (len(step.decode_rows) + sum(chunk.samples for chunk in step.chunks))
+
+    def read(self, blocks: Sequence[BlockId]) -> list[list[int]]:
+        return []
+
+    def write(self, blocks: Sequence[BlockId], contents: list[list[int]]) -> None:
+        pass
+
+
 def undisturbed(prompt: list[int], job: Job) -> list[int]:
     """What KvModel answers when nothing goes wrong, worked out with no blocks at all."""
     entries: list[int] = []

@@ -107,12 +107,14 @@ class SimWorker(Process):
         self.world, self.standing = world, Standing(role)
         self.card = PeerCard(f"w{len(world.workers)}", "simulated", 0)
         self.model = world.new_model(world.capacity)
-        resources = Resources(world.capacity, world.transfer_timeout_s)
-        self.scheduler = Scheduler(resources, world.cost, PrefillPolicy, DecodePolicy)
+        self.scheduler = self._new_scheduler(Resources(world.capacity, world.transfer_timeout_s))
         self.sessions: dict[Client, Session] = {}
-        self._device_free_s = self._link_free_s = self._wake_s = 0.0
+        self._device_free_s = self._link_free_s = self._wake_s = self.clock.now_s
         world.workers[self.card.id] = self
         self.clock.after(0, self.deliver, self._beat)
+
+    def _new_scheduler(self, resources: Resources) -> Scheduler:
+        return Scheduler(resources, self.world.cost, PrefillPolicy, DecodePolicy)
 
     def kill(self) -> None:
         self.alive = False
@@ -137,6 +139,14 @@ class SimWorker(Process):
             session.up.send(session.coordinator.on_message, session, None)
 
     def settle(self) -> None:
+        self._launch()
+        self._start_pulls()
+        self._report()
+        now_s = self.clock.now_s
+        if self.standing.draining and self.standing.may_leave(self.scheduler.load(now_s), now_s):
+            self.kill()
+
+    def _launch(self) -> None:
         scheduler, now_s = self.scheduler, self.clock.now_s
         while (launch_s := scheduler.next_launch_s()) <= now_s and (step := scheduler.plan(now_s)):
             seconds = self.world.cost.step_s(scheduler.in_flight[-1].work)
@@ -145,15 +155,18 @@ class SimWorker(Process):
         if now_s < launch_s < self._device_free_s and launch_s != self._wake_s:
             self._wake_s = launch_s
             self.clock.at(launch_s, self.deliver, lambda: None)
-        for pull in scheduler.decode.take_pulls():
+
+    def _start_pulls(self) -> None:
+        now_s = self.clock.now_s
+        for pull in self.scheduler.decode.take_pulls():
             seconds = len(pull.target) * self.world.capacity.block_bytes / self.world.link_gb_per_s
             self._link_free_s = max(now_s, self._link_free_s) + seconds / 1e9
             self.clock.at(self._link_free_s, self._land, pull)
-        for client, report in scheduler.reports(now_s):
+
+    def _report(self) -> None:
+        for client, report in self.scheduler.reports(self.clock.now_s):
             session = self.sessions[client]
             session.up.send(session.coordinator.on_message, session, report)
-        if self.standing.draining and self.standing.may_leave(scheduler.load(now_s), now_s):
-            self.kill()
 
     def _complete(self, step: Step) -> None:
         # The step touches memory only now, so that reusing a block too early shows.

@@ -1,0 +1,1 @@
+"""The capacity planner: the fewest GPUs that hold the targets on a trace."""
