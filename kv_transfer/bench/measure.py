@@ -44,7 +44,7 @@ def measure(
     link_s, copy_s = [], []
     for _ in range(rounds):
         copy_s.append(reader.copy_s())
-        link_s.append(time_link())
+        link_s.append(min(time_link(), time_link()))  # TCP is slow to regain speed after a rest.
         for case in cases:
             _take_turn(reader, pair, case, samples[case])
         on_round()
