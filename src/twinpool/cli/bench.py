@@ -5,11 +5,13 @@ from typing import Annotated
 import msgspec
 import typer
 
+from twinpool.cli.bench_serve import serve
 from twinpool.cli.bench_transfer import transfer
 from twinpool.protocol.errors import SetupError
 from twinpool.protocol.settings import Device
 
 app = typer.Typer(no_args_is_help=True, help="Measure kernels and steps.")
+app.command()(serve)
 app.command()(transfer)
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 OnDevice = Annotated[Device, typer.Option(help="auto: a GPU if there is one.")]
