@@ -58,7 +58,9 @@ class Services:
             KvTransport.NIXL: Lazy(lambda: NixlTransport(pool, is_loopback(door.card.host))),
             KvTransport.CUDA_IPC: Lazy(lambda: CudaIpcTransport(pool)),
             KvTransport.NCCL: Lazy(
-                lambda: NcclTransport(pool, door.bound_host, settings.timeout_s, pool.is_cuda)
+                lambda: NcclTransport(
+                    pool, door.bound_host, settings.timeout_s, staged=pool.is_cuda
+                )
             ),
             KvTransport.TCP: Lazy(lambda: TcpTransport(pool, staged=pool.is_cuda)),
         }

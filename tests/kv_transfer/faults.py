@@ -1,0 +1,84 @@
+"""Changes to make inside a node's process, before or after its endpoint starts."""
+
+import os
+import signal
+import sys
+import time
+
+from twinpool.kv_transfer import nccl, selection, services, tcp
+from twinpool.kv_transfer.communicator import Communicator
+from twinpool.kv_transfer.nixl import NixlReader
+from twinpool.kv_transfer.transport import Channel
+
+
+def _wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args: wrapper(original, *args))
+
+
+def without_nixl():
+    sys.modules["nixl_cu13"] = None
+
+
+def without_ucx_transports():
+    os.environ["UCX_TLS"] = "self"
+
+
+def nixl_over_sockets():
+    """Through shared memory a read would not need the source to be running."""
+    os.environ["UCX_TLS"] = "tcp"
+
+
+def any_speed_is_fast():
+    selection.SLOW_NIXL_GB_PER_S["cpu"] = 0.0
+
+
+def _delayed(original, *args):
+    time.sleep(0.05)
+    original(*args)
+
+
+def slow_nixl():
+    _wrap(NixlReader, "read", _delayed)
+
+
+def slow_nixl_and_slower_tcp():
+    slow_nixl()
+    _wrap(tcp.TcpEnd, "read", lambda *args: _delayed(_delayed, *args))
+
+
+def nixl_delivers_nothing():
+    NixlReader.read = lambda reader, runs: None
+
+
+def staged():
+    """Take the path of a GPU pool, with buffers that a pull fills many times over."""
+    tcp.STAGE_BYTES = nccl.STAGE_BYTES = 1_000_003
+    services.TcpTransport = lambda *args, staged: tcp.TcpTransport(*args, staged=True)
+    services.NcclTransport = lambda *args, staged: nccl.NcclTransport(*args, staged=True)
+
+
+def swap_two_words_of_next_read(node):
+    original = tcp.TcpEnd.read
+
+    def read(end, runs):
+        tcp.TcpEnd.read = original
+        original(end, runs)
+        block = node.pool[runs[-1].target]
+        block[[5, 9]] = block[[9, 5]]
+
+    tcp.TcpEnd.read = read
+
+
+def freeze_halfway_through_sending(node):
+    """Stop this source when the reader has been sent part of a pull."""
+
+    def halves(original, sender, parts, *rest):
+        if len(parts) > 1:
+            original(sender, parts[: len(parts) // 2], *rest)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            parts = parts[len(parts) // 2 :]
+        original(sender, parts, *rest)
+
+    _wrap(Channel, "write", halves)
+    _wrap(Communicator, "move", halves)
