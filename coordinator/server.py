@@ -10,6 +10,7 @@ import uvicorn
 
 from twinpool.coordinator.api.app import build_app
 from twinpool.coordinator.api.connection import connection_class
+from twinpool.coordinator.balancing.service import Balancing
 from twinpool.coordinator.cluster import Cluster
 from twinpool.coordinator.generation import Generator
 from twinpool.coordinator.launchers.launcher import Launcher
@@ -33,17 +34,19 @@ class Coordinator:
         self.roster, self.dispatcher = self.cluster.roster, self.cluster.dispatcher
         self.links = WorkerLinks(self.cluster, settings)
         self.answering = asyncio.Event()
+        self.balancing: Balancing | None = None
         self._checkpoint = checkpoint
 
     async def run(self, listener: socket.socket, launcher: Launcher | None) -> None:
         """Until cancelled. Call once the links have started."""
-        await asyncio.gather(self.links.run(), self._serve_http(listener, launcher))
+        balancing = [self.balancing.run()] if self.balancing else []
+        await asyncio.gather(self.links.run(), self._serve_http(listener, launcher), *balancing)
 
     async def _serve_http(self, listener: socket.socket, launcher: Launcher | None) -> None:
         self.codec = await asyncio.to_thread(Codec, self._checkpoint)
         generator = Generator(self._checkpoint, self.codec, self.links)
         config = uvicorn.Config(
-            build_app(generator, self.links, launcher, self.model_name),
+            build_app(generator, self.links, launcher, self.balancing, self.model_name),
             http=connection_class(),
             ws="none",
             lifespan="off",

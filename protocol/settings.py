@@ -92,6 +92,7 @@ class RoutingSettings(Struct, frozen=True):
 class CoordinatorSettings(Struct, frozen=True):
     model: ModelSettings
     routing: RoutingSettings = RoutingSettings()
+    pools: str | None = None  # The folder of the pool files. None: no balancer runs here.
     served_model_name: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000

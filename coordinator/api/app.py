@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from twinpool.coordinator.api.admin import admin_routes
 from twinpool.coordinator.api.openai import openai_routes
 from twinpool.coordinator.api.openai_replies import error_response
+from twinpool.coordinator.balancing.service import Balancing
 from twinpool.coordinator.generation import Generator
 from twinpool.coordinator.launchers.launcher import Launcher
 from twinpool.coordinator.links import WorkerLinks
@@ -16,7 +17,11 @@ from twinpool.coordinator.request import RequestError
 
 
 def build_app(
-    generator: Generator, links: WorkerLinks, launcher: Launcher | None, model_name: str
+    generator: Generator,
+    links: WorkerLinks,
+    launcher: Launcher | None,
+    balancing: Balancing | None,
+    model_name: str,
 ) -> FastAPI:
     dispatcher = links.cluster.dispatcher
     app = FastAPI(title="Twinpool", openapi_url=None)
@@ -24,6 +29,9 @@ def build_app(
     app.include_router(admin_routes(links, launcher))
     registry = CollectorRegistry()
     registry.register(ClusterCollector(dispatcher))
+    if balancing:
+        app.include_router(balancing.routes())
+        registry.register(balancing)
 
     @app.get("/health")
     async def health() -> Response:

@@ -11,8 +11,11 @@ import uvloop
 from msgspec.structs import replace
 
 from twinpool.banner import banner
+from twinpool.coordinator.balancing.files import PoolFiles
+from twinpool.coordinator.balancing.service import Balancing
 from twinpool.coordinator.launchers.gpus import Gpu
 from twinpool.coordinator.launchers.local import LocalLauncher
+from twinpool.coordinator.roster import Roster
 from twinpool.coordinator.server import Coordinator
 from twinpool.protocol.checkpoint import open_checkpoint
 from twinpool.protocol.errors import SetupError
@@ -30,6 +33,7 @@ def run_cluster(
     gpus: Sequence[Gpu] = (),
 ) -> None:
     """With a `template`, workers are started here: one for each of `roles` to begin with."""
+    files = PoolFiles(settings.pools, settings.routing, bool(template)) if settings.pools else None
     listener = listen(settings.host, settings.port)
     weights = bool(template and template.engine.load_format != LoadFormat.DUMMY)
     checkpoint = open_checkpoint(settings.model, weights=weights)
@@ -40,6 +44,9 @@ def run_cluster(
         model = replace(settings.model, name=str(checkpoint.folder), revision=None)
         template = replace(template, model=model)
         launcher = LocalLauncher(template, coordinator.roster, list(gpus), len(roles))
+    if files:
+        engine = template.engine if template else None
+        coordinator.balancing = Balancing(files, coordinator.links, launcher, engine)
     # Not uvloop.run(), which would keep Ctrl-C waiting for the thread that loads the tokenizer.
     uvloop.new_event_loop().run_until_complete(_run(coordinator, listener, launcher, roles))
 
@@ -60,12 +67,13 @@ async def _run(
     if launcher:
         launcher.template = replace(launcher.template, coordinators=(control,))
         for role in roles:
-            launcher.start(role)
+            pool = coordinator.balancing.files.pools[role] if coordinator.balancing else None
+            launcher.start(role, pool.engine.over(launcher.template.engine) if pool else None)
     try:
         await _until_one_ends(
             stop.wait(),
             coordinator.run(listener, launcher),
-            _announce(coordinator, url, launcher, len(roles)),
+            _announce(coordinator, url, launcher),
         )
     finally:
         logging.disable()  # What is cut short now is no news.
@@ -82,17 +90,13 @@ async def _until_one_ends(*coroutines: Coroutine[Any, Any, Any]) -> None:
         task.result()
 
 
-async def _announce(
-    coordinator: Coordinator, url: str, launcher: LocalLauncher | None, workers: int
-) -> None:
+async def _announce(coordinator: Coordinator, url: str, launcher: LocalLauncher | None) -> None:
     """Until our own workers are all ready, any failure of theirs is a mistake in the set-up."""
     roster = coordinator.roster
     if not launcher:
         await coordinator.answering.wait()
         log.info("listening on %s, and waiting for workers", url)
-    while not coordinator.answering.is_set() or sum(map(len, roster.ready.values())) < max(
-        workers, 1
-    ):
+    while not coordinator.answering.is_set() or not _all_ready(roster, launcher):
         if launcher:
             links = [link for worker in roster.workers.values() for link in worker.links.values()]
             if broken := [link for link in links if not link.transport]:
@@ -102,6 +106,12 @@ async def _announce(
         await asyncio.sleep(0.02)
     print(banner(coordinator, url), flush=True)
     await asyncio.Future()
+
+
+def _all_ready(roster: Roster, launcher: LocalLauncher | None) -> bool:
+    """Not a count of those first asked for, since the balancer may already have changed it."""
+    ready = sum(map(len, roster.ready.values()))
+    return ready > 0 and not (launcher and (launcher.starting() or ready < len(roster.workers)))
 
 
 def _dialable(host: str) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from twinpool.cli import bench, serving
+from twinpool.cli import bench, pools, serving
 from twinpool.protocol.errors import SetupError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (serving.serve, serving.coordinator, serving.prefill, serving.decode):
     app.command()(command)
+app.command()(pools.check)
 app.add_typer(bench.app, name="bench")
 
 

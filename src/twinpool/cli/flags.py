@@ -128,11 +128,16 @@ class CoordinatorFlags:
     itl: Annotated[
         float | None, duration_flag(help="The target gap between tokens, such as 15ms.")
     ] = None
+    pools: Annotated[
+        str | None,
+        coordinator_flag(metavar="DIR", help="Balance by DIR/prefill.yaml and DIR/decode.yaml."),
+    ] = None
 
     def settings(self, model: ModelSettings, control_port: int) -> CoordinatorSettings:
         return CoordinatorSettings(
             model,
             RoutingSettings(self.local_prefill, self.ttft, self.itl),
+            pools=self.pools,
             served_model_name=self.served_model_name,
             host=self.host,
             port=self.port,

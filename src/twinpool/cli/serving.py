@@ -16,6 +16,7 @@ from twinpool.cli.flags import (
     transfer_flag,
 )
 from twinpool.cli.groups import with_flag_groups
+from twinpool.cli.pools import first_counts
 from twinpool.logs import set_up_logging
 from twinpool.protocol.errors import SetupError
 from twinpool.protocol.messages import Role
@@ -42,6 +43,7 @@ def serve(
     """Start a coordinator and its workers on this host.
 
     By default one prefill and one decode worker, or on a single GPU one worker that does both.
+    With --pools, each pool starts at its min_replicas.
     """
     set_up_logging("coordinator")
     from twinpool.coordinator.launchers.gpus import find_gpus
@@ -50,6 +52,8 @@ def serve(
     gpus = [] if engine.device is Device.CPU else find_gpus()
     if engine.device is Device.CUDA and not gpus:
         raise SetupError("--device cuda was asked for, but this host has no usable NVIDIA GPU")
+    if front.pools:
+        prefill, decode = first_counts(front.pools, prefill, decode)
     if prefill is None:
         prefill = 0 if len(gpus) == 1 and front.local_prefill is LocalPrefill.AUTO else 1
     roles = [Role.PREFILL] * prefill + [Role.DECODE] * (1 if decode is None else decode)

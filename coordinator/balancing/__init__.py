@@ -1,0 +1,1 @@
+"""Keeps each pool at the size that its target needs."""

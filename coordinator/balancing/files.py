@@ -1,0 +1,64 @@
+"""Follows the pool files as they are edited, and keeps the last good settings."""
+
+import logging
+import math
+
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.messages import Role
+from twinpool.protocol.pools import Pool, load_pools, pool_path
+from twinpool.protocol.settings import RoutingSettings
+
+log = logging.getLogger(__name__)
+
+
+class PoolFiles:
+    def __init__(self, folder: str, flags: RoutingSettings, can_launch: bool) -> None:
+        self._folder, self._can_launch = folder, can_launch
+        self._seen = self._judged = self._contents()
+        self.pools = self._load()
+        self.error: str | None = None
+        stated = (Role.PREFILL, "--ttft", flags.ttft_s), (Role.DECODE, "--itl", flags.itl_s)
+        for role, flag, seconds in stated:
+            if seconds and not math.isclose(seconds, target_s := self.pools[role].target_s):
+                raise SetupError(
+                    f"{pool_path(folder, role)}: target: {target_s:g}s contradicts "
+                    f"{flag} {seconds:g}s; leave the flag out"
+                )
+
+    def poll(self) -> None:
+        """A change counts once two polls agree, since half a file can be a valid one."""
+        before, self._seen = self._seen, self._contents()
+        if self._seen != before or self._seen == self._judged:
+            return
+        pools, error = self.pools, None
+        try:
+            pools = self._load()
+        except SetupError as mistake:
+            error = str(mistake)
+        if self._contents() != self._seen:  # Saved again meanwhile.
+            return
+        self.pools, self.error, self._judged = pools, error, self._seen
+        if error:
+            log.error("keeping the last good pool settings: %s", error)
+        else:
+            log.info("reloaded the pool files in %s", self._folder)
+
+    def _contents(self) -> list[bytes | None]:
+        """By name and content, which holds across renames, swapped links and coarse clocks."""
+        contents: list[bytes | None] = []
+        for role in Role:
+            try:
+                contents.append(pool_path(self._folder, role).read_bytes())
+            except OSError:
+                contents.append(None)
+        return contents
+
+    def _load(self) -> dict[Role, Pool]:
+        pools = load_pools(self._folder)
+        for role, pool in pools.items():
+            if not self._can_launch and (key := pool.launcher_key()):
+                raise SetupError(
+                    f"{pool_path(self._folder, role)}: {key}: `twinpool coordinator` starts no "
+                    "workers; remove the key, or use `twinpool serve`"
+                )
+        return pools
