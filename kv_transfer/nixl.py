@@ -22,6 +22,8 @@ UCX_DEFAULTS = {
     # The default segments hold TCP to a third of this speed.
     "UCX_TCP_TX_SEG_SIZE": "256k",
     "UCX_TCP_RX_SEG_SIZE": "256k",
+    # With its spinlock, a poll that preempts the progress thread spins away a whole time slice.
+    "UCX_USE_MT_MUTEX": "y",
     # Where UCX finds no NVLink it allows only writes over CUDA IPC, and reads fall back to TCP.
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
 }
