@@ -57,7 +57,11 @@ def _latency(
         times_ms = [getattr(each, level) * 1e3 if each else math.nan for each in spreads]
         panel.plot(rates, times_ms, "o-", color=color, label=level)
     panel.axhline(target_s * 1e3, color=RED, linestyle="--", linewidth=1, label="target")
-    panel.set(yscale="log", ylabel="ms", xlabel="offered requests/s")
-    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=20))
+    panel.set(ylabel="ms", xlabel="offered requests/s")
+    if panel.dataLim.ymax > 20 * panel.dataLim.ymin:  # Or overload would flatten the other runs.
+        panel.set_yscale("log")
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=20))
+        panel.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        panel.set_ylim(0, 1.1 * panel.dataLim.ymax)
     panel.yaxis.set_major_formatter("{x:,g}")
-    panel.yaxis.set_minor_formatter(NullFormatter())
