@@ -5,7 +5,7 @@ RESULTS ?= results/gpu-bench
 BIN := $(VENV)/bin
 # The GPU targets fetch nothing, so they use whichever Python already has the packages.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-GPU_NEEDS := aiohttp fastapi grpc_health httptools msgspec nixl_cu13 openai pytest uvicorn zmq
+GPU_NEEDS := aiohttp cryptography fastapi grpc_health httptools msgspec nixl_cu13 openai pytest uvicorn zmq
 FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(GPU_PYTHON) -P
 
 .PHONY: serve test lint install cpu-bench gpu-ready gpu-check gpu-bench

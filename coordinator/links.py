@@ -14,7 +14,7 @@ import zmq
 import zmq.asyncio
 from grpc_health.v1 import health, health_pb2_grpc
 
-from twinpool.coordinator.cluster import TICK_S, Cluster
+from twinpool.coordinator.cluster import CLOSED, TICK_S, Cluster
 from twinpool.coordinator.view import WorkerView
 from twinpool.protocol.control import (
     METHOD,
@@ -28,6 +28,7 @@ from twinpool.protocol.control import (
 from twinpool.protocol.errors import SetupError
 from twinpool.protocol.messages import PROTOCOL_VERSION, Commands, Report
 from twinpool.protocol.network import join_address, listen, resolve
+from twinpool.protocol.security import certificates, require_secret_beyond_loopback
 from twinpool.protocol.settings import CoordinatorSettings
 
 log = logging.getLogger(__name__)
@@ -55,11 +56,14 @@ class WorkerLinks:
 
     async def start(self) -> None:
         host, port = self._settings.control_host, self._settings.control_port
+        require_secret_beyond_loopback(self._settings.secret, host)
         listen(host, port).close()  # gRPC would not say why it cannot bind.
         host = resolve(host)[0]
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
         self._socket.linger, self._socket.sndhwm = 0, 10_000
         self._socket.maxmsgsize, self._socket.ipv6 = LARGEST_REPORT, ":" in host
+        self._curve_key, self._socket.curve_secretkey = zmq.curve_keypair()
+        self._socket.curve_server = True
         request_address = join_address(host, port and port + 1)
         try:
             self._socket.bind(f"tcp://{request_address}")
@@ -74,7 +78,9 @@ class WorkerLinks:
         service = grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})
         self._server.add_generic_rpc_handlers([service])
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self._server)
-        self.control_port: int = self._server.add_insecure_port(join_address(host, port))
+        authority, *own = certificates(self._settings.secret)
+        credentials = grpc.ssl_server_credentials([own], authority, require_client_auth=True)
+        self.control_port: int = self._server.add_secure_port(join_address(host, port), credentials)
         await self._server.start()
 
     async def run(self) -> None:
@@ -125,7 +131,9 @@ class WorkerLinks:
         worker = self.cluster.join(join, time.monotonic())
         session = self._sessions[worker] = Session()
         self._by_identity[session.identity] = worker
-        session.directives.put_nowait(Welcome(self._request_port, session.identity))
+        session.directives.put_nowait(
+            Welcome(self._request_port, session.identity, self._curve_key)
+        )
         self.flush()
         reading = asyncio.create_task(self._read_heartbeats(worker, incoming))
         try:
@@ -133,7 +141,7 @@ class WorkerLinks:
                 await context.write(directive)
         finally:
             reading.cancel()
-            self._lose(worker, "its connection closed")
+            self._lose(worker, CLOSED)
 
     async def _read_heartbeats(self, worker: WorkerView, incoming: AsyncIterator[bytes]) -> None:
         decode = msgspec.msgpack.Decoder(Heartbeat).decode
@@ -142,7 +150,7 @@ class WorkerLinks:
                 self.cluster.on_heartbeat(worker, decode(frame), time.monotonic())
                 self.flush()
         finally:
-            self._lose(worker, "its connection closed")
+            self._lose(worker, CLOSED)
 
     def _lose(self, worker: WorkerView, why: str) -> None:
         self.cluster.lose(worker, why, time.monotonic())

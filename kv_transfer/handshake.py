@@ -1,9 +1,13 @@
-"""How every connection opens: a greeting, then the reader's choice of what it is for."""
+"""How every connection opens: proof of the secret, a greeting, then what the reader wants."""
+
+import hmac
+import secrets
 
 from msgspec import Struct
 
 from twinpool.kv_transfer.transport import Channel, TransferError
 from twinpool.protocol.messages import WorkerId
+from twinpool.protocol.security import prove
 
 LARGEST_OPENING = 1024  # A stranger can make a worker allocate no more than this.
 
@@ -16,14 +20,27 @@ class Greeting(Struct, frozen=True):
     gpu_host: str | None  # Equal for GPU workers on one host. None on a CPU.
 
 
-def greet_reader(channel: Channel, own: Greeting) -> str:
+def _authenticate(channel: Channel, secret: str, own_side: str, other_side: str) -> None:
+    """Each answers the other's challenge. Naming the side stops an answer being played back."""
+    channel.send(challenge := secrets.token_bytes(16))
+    channel.send(prove(secret, own_side, channel.receive(bytes, LARGEST_OPENING)))
+    answer = channel.receive(bytes, LARGEST_OPENING)
+    if not hmac.compare_digest(answer, prove(secret, other_side, challenge)):
+        raise TransferError("its secret is not this worker's")
+
+
+def greet_reader(channel: Channel, secret: str, own: Greeting) -> str:
     """The source's side. Returns the service that the reader asks for."""
+    _authenticate(channel, secret, "kv source", "kv reader")
     channel.send(own)
     return channel.receive(str, LARGEST_OPENING)
 
 
-def greet_source(channel: Channel, own: Greeting, source: WorkerId, service: str) -> Greeting:
+def greet_source(
+    channel: Channel, secret: str, own: Greeting, source: WorkerId, service: str
+) -> Greeting:
     """The reader's side."""
+    _authenticate(channel, secret, "kv reader", "kv source")
     greeting = channel.receive(Greeting, LARGEST_OPENING)
     if greeting.id != source:
         raise TransferError("another worker answers there")

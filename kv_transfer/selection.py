@@ -35,7 +35,8 @@ class Connections:
                 raise TransferError("the peer was dropped")
             self._open.add(channel)
         channel.set_timeout(timeout_s)
-        greeting = greet_source(channel, self._services.greeting, card.id, service)
+        secret = self._services.settings.secret
+        greeting = greet_source(channel, secret, self._services.greeting, card.id, service)
         channel.set_timeout(START_S)
         return channel, greeting
 

@@ -68,7 +68,7 @@ class Services:
     def serve(self, channel: Channel) -> None:
         """Be the source for one connection, until it ends."""
         channel.set_timeout(self.settings.timeout_s)
-        name = greet_reader(channel, self.greeting)
+        name = greet_reader(channel, self.settings.secret, self.greeting)
         use_device(self.device)
         try:
             if name != CHECKSUMS and name not in self.transports:

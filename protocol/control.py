@@ -82,6 +82,7 @@ class Join(Struct, tag=True):
 class Welcome(Struct, tag=True):
     request_port: int
     identity: bytes  # Names the session on the request link.
+    curve_key: bytes  # That link's public key. Without it no handshake succeeds.
 
 
 class Rejected(Struct, tag=True):

@@ -69,6 +69,7 @@ class TransferSettings(Struct, frozen=True):
     timeout_s: float = 10.0
     transport: KvTransport = KvTransport.AUTO
     verify: bool = False
+    secret: str = ""  # The cluster's. It opens the control link too.
 
 
 class WorkerSettings(Struct, frozen=True):
@@ -77,6 +78,7 @@ class WorkerSettings(Struct, frozen=True):
     engine: EngineSettings = EngineSettings()
     transfer: TransferSettings = TransferSettings()
     drain_timeout_s: float = 25.0
+    health_port: int | None = None
     coordinators: tuple[str, ...] = (f"127.0.0.1:{DEFAULT_CONTROL_PORT}",)
 
 
@@ -89,10 +91,20 @@ class RoutingSettings(Struct, frozen=True):
     no_worker_wait_s: float = 30.0
 
 
+class AccessSettings(Struct, frozen=True):
+    api_keys: tuple[str, ...] = ()
+    admin_keys: tuple[str, ...] = ()
+    certificate_file: str | None = None
+    key_file: str | None = None
+
+
 class CoordinatorSettings(Struct, frozen=True):
     model: ModelSettings
     routing: RoutingSettings = RoutingSettings()
     pools: str | None = None  # The folder of the pool files. None: no balancer runs here.
+    access: AccessSettings = AccessSettings()
+    secret: str = ""
+    drain_timeout_s: float = 25.0
     served_model_name: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000

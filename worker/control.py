@@ -13,6 +13,7 @@ import msgspec
 
 from twinpool.protocol.control import METHOD, SERVICE, Directive, Upstream
 from twinpool.protocol.network import join_address, resolve, split_address
+from twinpool.protocol.security import TLS_NAME, certificates
 from twinpool.protocol.settings import DEFAULT_CONTROL_PORT
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.ssl_target_name_override", TLS_NAME),
 ]
 
 
@@ -47,10 +49,15 @@ class Dialer:
     """Joins every address that the names resolve to, now or later, in whatever order they start."""
 
     def __init__(
-        self, addresses: Sequence[str], first: Callable[[], Upstream], on_directive: OnDirective
+        self,
+        addresses: Sequence[str],
+        secret: str,
+        first: Callable[[], Upstream],
+        on_directive: OnDirective,
     ) -> None:
         self._names = [split_address(address, DEFAULT_CONTROL_PORT) for address in addresses]
         self._first, self._on_directive = first, on_directive
+        self._credentials = grpc.ssl_channel_credentials(*certificates(secret))
         self._wanted: set[tuple[str, int]] = set()
         threading.Thread(target=self._watch_names, name="control", daemon=True).start()
 
@@ -69,19 +76,19 @@ class Dialer:
             time.sleep(RESOLVE_S)
 
     def _redial(self, host: str, port: int) -> None:
-        told = False
+        told = ""
         while (host, port) in self._wanted:
-            if self._run_session(ControlStream(host, port)):
-                told = False
-            elif not told:
-                log.info("waiting for a coordinator at %s", join_address(host, port))
-                told = True
+            stream = ControlStream(host, port)
+            if self._run_session(stream):
+                told = ""
+            elif told != (news := _why_not(stream)):
+                log.warning("%s", told := news)
             time.sleep(RETRY_S)
 
     def _run_session(self, stream: ControlStream) -> bool:
         answered = False
         address = join_address(stream.host, stream.port)
-        with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+        with grpc.secure_channel(address, self._credentials, CHANNEL_OPTIONS) as channel:
             session = channel.stream_stream(
                 f"/{SERVICE}/{METHOD}",
                 msgspec.msgpack.encode,
@@ -97,3 +104,10 @@ class Dialer:
         if answered:
             self._on_directive(stream, None)
         return answered
+
+
+def _why_not(stream: ControlStream) -> str:
+    address = join_address(stream.host, stream.port)
+    if "certificate" in (stream.call.details() or "").lower():
+        return f"cannot join the coordinator at {address}: its secret is not this worker's"
+    return f"waiting for a coordinator at {address}"

@@ -34,6 +34,9 @@ class Sessions:
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(Commands).decode
 
+    def __bool__(self) -> bool:
+        return bool(self._sessions)
+
     def peers(self) -> list[PeerCard]:
         return [card for session in self._sessions.values() for card in session.peers]
 
@@ -68,12 +71,15 @@ class Sessions:
             stream.outgoing.put(heartbeat)
 
     def close(self) -> None:
-        """Waits briefly for the last reports to leave."""
+        """Waits for the last reports to leave, and to be read before the control stream ends."""
         self._context.destroy(linger=1000)
+        time.sleep(0.1)
 
     def _open(self, stream: ControlStream, welcome: Welcome) -> None:
         socket = self._context.socket(zmq.DEALER)
         socket.routing_id = welcome.identity
+        socket.curve_serverkey = welcome.curve_key
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
         socket.linger = 0
         socket.ipv6 = ":" in stream.host
         socket.sndhwm = 10_000
