@@ -30,6 +30,7 @@ from twinpool.protocol.settings import (
     ModelSettings,
     WorkerSettings,
 )
+from twinpool.worker.health import Health
 from twinpool.worker.loop import StepLoop
 from twinpool.worker.policies import Resources
 from twinpool.worker.scheduler import Scheduler
@@ -62,7 +63,8 @@ def fake_worker(model: str, control: str) -> None:
     fitter = warm_up(engine)
     resources = Resources(engine.capacity, settings.transfer.timeout_s)
     scheduler = Scheduler(resources, fitter.profile, PrefillPolicy, DecodePolicy)
-    StepLoop(settings, engine, fitter, scheduler, Door(str(os.getpid()), settings.transfer)).run()
+    door = Door(str(os.getpid()), settings.transfer)
+    StepLoop(settings, engine, fitter, scheduler, door, Health()).run()
 
 
 def shrunken_model(folder: Path) -> str:

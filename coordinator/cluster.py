@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from twinpool.coordinator.dispatcher import Dispatcher
 from twinpool.coordinator.roster import Roster
+from twinpool.coordinator.stand_in import stand_in_changes
 from twinpool.coordinator.view import WorkerView
 from twinpool.protocol.control import (
     Directive,
@@ -17,12 +18,13 @@ from twinpool.protocol.control import (
     Tenure,
     WorkerState,
 )
-from twinpool.protocol.messages import Commands, Report, Role
+from twinpool.protocol.messages import Cause, Commands, Report, Role
 from twinpool.protocol.settings import RoutingSettings
 
 log = logging.getLogger(__name__)
 
 TICK_S = 0.5
+CLOSED = "its connection closed"  # Which is how a crash looks.
 Outgoing = Commands | Directive | None  # None ends the worker's session.
 
 
@@ -45,8 +47,11 @@ class Cluster:
     def lose(self, worker: WorkerView, why: str, now_s: float) -> None:
         if worker in self.roster:
             log.warning("lost %s worker %s: %s", worker.role, worker.id, why)
+            died = why == CLOSED and worker.state is not WorkerState.DRAINING
             self._outgoing.append((worker, None))
-            self.dispatcher.on_worker_lost(worker, now_s)
+            self.dispatcher.on_worker_lost(
+                worker, Cause.WORKER_DIED if died else Cause.WORKER_LOST, now_s
+            )
             self._membership_changed(now_s)
 
     def on_report(self, worker: WorkerView, report: Report, now_s: float) -> None:
@@ -85,6 +90,7 @@ class Cluster:
             elif worker.reports_seen:  # Even an empty message shows up a lost one before it.
                 self._outgoing.append((worker, worker.take_commands()))
         self.dispatcher.tick(now_s)
+        self._arrange_stand_in()
 
     def outgoing(self) -> Iterator[tuple[WorkerView, Outgoing]]:
         """Drain after any call here or on the dispatcher."""
@@ -100,3 +106,14 @@ class Cluster:
                 worker.told_peers = peers
                 self._outgoing.append((worker, Peers(peers)))
         self.dispatcher.dispatch(now_s)
+        self._arrange_stand_in()
+
+    def _arrange_stand_in(self) -> None:
+        # Not merely because the pool is empty: its workers may just be the last to start.
+        wanted = not self.roster.ready[Role.DECODE] and any(
+            attempt.request.job.max_len > attempt.request.job.prompt_len + 1
+            for attempt in self.dispatcher.attempts.values()
+        )
+        for worker, change in stand_in_changes(self.roster, wanted):
+            log.info("worker %s changes to %s, as the decode pool needs", worker.id, change.role)
+            self._outgoing.append((worker, change))

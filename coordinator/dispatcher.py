@@ -90,6 +90,11 @@ class Dispatcher:
         if not request.ended:
             self._end(request, "aborted", now_s)
 
+    def fail_all(self, why: str, now_s: float) -> None:
+        while self.queue or self.attempts:  # Ending one may queue its followers.
+            request = self.queue[-1] if self.queue else next(iter(self.attempts.values())).request
+            self._fail(request, RequestError(503, why), now_s)
+
     def on_report(self, worker: WorkerView, report: Report, now_s: float) -> bool:
         """False if an earlier report was lost, after which the session must end."""
         if report.serial != worker.reports_seen + 1:
@@ -108,11 +113,11 @@ class Dispatcher:
         self.dispatch(now_s)
         return True
 
-    def on_worker_lost(self, worker: WorkerView, now_s: float) -> None:
+    def on_worker_lost(self, worker: WorkerView, cause: Cause, now_s: float) -> None:
         self.roster.remove(worker)
         for attempt in list(self.attempts.values()):
             if worker in (attempt.home, attempt.source):
-                self._retry(attempt, Cause.WORKER_LOST, now_s, told=worker)
+                self._retry(attempt, cause, now_s, told=worker)
         self.dispatch(now_s)
 
     def tick(self, now_s: float) -> None:
@@ -192,6 +197,7 @@ class Dispatcher:
         if isinstance(event, Returned):
             self._retry(attempt, event.cause, now_s, told=worker)
         elif isinstance(event, Started):
+            attempt.running_on = worker
             if len(request.tokens) == request.job.prompt_len:
                 request.cached_tokens = event.cached_tokens
         elif source is None:
@@ -204,7 +210,7 @@ class Dispatcher:
         else:
             self._send(source if isinstance(event, ReadsDone) else attempt.home, event)
             if isinstance(event, Confirm):
-                attempt.source = None
+                attempt.source, attempt.running_on = None, attempt.home
 
     def _commit(self, attempt: Attempt, worker: WorkerView, token: int, now_s: float) -> None:
         request, stats = attempt.request, self.stats
@@ -240,7 +246,10 @@ class Dispatcher:
         request = attempt.request
         self._drop(attempt, told)
         self.stats.retries[cause] += 1
-        request.avoid_transfer |= cause is Cause.TRANSFER_FAILED
+        if request.blame.convicts(cause, len(request.tokens), attempt.running_on is told):
+            self._fail(request, RequestError(500, "this request crashes the model's step"), now_s)
+            return
+        request.avoid_transfer |= cause is Cause.TRANSFER_FAILED or request.blame.suspect
         request.was_refused = cause is Cause.NO_ROOM
         self._hash(request)
         self._enqueue(request, now_s)
@@ -293,4 +302,5 @@ def _submit(attempt: Attempt, now_s: float) -> Submit:
         due_in_s=request.due_s - now_s,
         rank_in_s=request.rank_s - now_s,
         ttft_s=request.due_s - request.arrived_s,
+        suspect=request.blame.suspect,
     )

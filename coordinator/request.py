@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
+from twinpool.coordinator.blame import Blame
 from twinpool.coordinator.view import WorkerView
 from twinpool.protocol.hashing import BlockHash
 from twinpool.protocol.messages import AttemptId, Job
@@ -59,6 +60,7 @@ class Request:
     ended: bool = False
     avoid_transfer: bool = False  # One has failed, and an answer must not depend on the next.
     was_refused: bool = False
+    blame: Blame = field(default_factory=Blame)
     # Choices with the same prompt, held back until this one has put it in a cache.
     followers: list["Request"] = field(default_factory=list)
 
@@ -77,3 +79,4 @@ class Attempt:
     request: Request
     home: WorkerView  # Generates the answer.
     source: WorkerView | None  # Runs the prompt, until it confirms the transfer.
+    running_on: WorkerView | None = None  # The worker whose steps include it now.

@@ -68,11 +68,15 @@ class DecodePolicy:
         self._running_context += seq.launched
         self._groups.add(seq)
 
-    def fill(self, step: Step) -> tuple[Work, list[Sequence]]:
+    def fill(self, step: Step, cohort: Sequence | None) -> tuple[Work, list[Sequence]]:
         """One token for every running row that has a slot for it."""
         block_size = self._memory.block_size
         # A row whose last token is already being sampled has nothing more to launch.
-        batch = [seq for seq in self._running if seq.launched + 1 < seq.job.max_len]
+        batch = [
+            seq
+            for seq in self._running
+            if seq.launched + 1 < seq.job.max_len and seq.cohort is cohort
+        ]
         if full := [seq for seq in batch if seq.launched == len(seq.blocks) * block_size]:
             batch = self._grow(full, batch, step)
         step.setups = [self._memory.row_setup(seq) for seq in batch if not seq.on_device]

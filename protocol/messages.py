@@ -65,6 +65,7 @@ class Submit(Message):
     ttft_s: float = 0.0
     pull_from: WorkerId | None = None
     offer_from_block: int | None = None  # Set when another worker will pull and generate.
+    suspect: bool = False  # It may be what crashed a step, so it starts in steps of its own.
 
 
 class Abort(Message):
@@ -91,7 +92,10 @@ class Cause(StrEnum):
     NO_ROOM = "no_room"
     PREEMPTED = "preempted"
     TRANSFER_FAILED = "transfer_failed"
-    WORKER_LOST = "worker_lost"
+    STEP_FAILED = "step_failed"
+    FAILED_ALONE = "failed_alone"  # A step that held only this suspect failed.
+    WORKER_DIED = "worker_died"  # Its connection closed with no warning.
+    WORKER_LOST = "worker_lost"  # It fell silent, drained, or lost a message.
 
 
 class Returned(Message):

@@ -1,16 +1,17 @@
 """The step loop: read what has finished, launch what is next, and talk while the device works."""
 
+import logging
 import math
 import os
 import time
 from collections import deque
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 
 import zmq
 
 from twinpool.engine.engine import Engine
-from twinpool.engine.plan import StepResult
+from twinpool.engine.plan import Step, StepResult
 from twinpool.kv_transfer.endpoint import Door, Endpoint
 from twinpool.kv_transfer.pulls import PullDone
 from twinpool.protocol.control import (
@@ -24,13 +25,20 @@ from twinpool.protocol.control import (
 )
 from twinpool.protocol.cost import Work
 from twinpool.protocol.cost_fit import CostFitter
+from twinpool.protocol.errors import SetupError
 from twinpool.protocol.messages import WorkerId
 from twinpool.protocol.settings import WorkerSettings
 from twinpool.worker.control import ControlStream, Dialer
+from twinpool.worker.health import Health
 from twinpool.worker.inbox import Inbox
 from twinpool.worker.links import Sessions
 from twinpool.worker.scheduler import Scheduler
 from twinpool.worker.standing import Standing
+
+log = logging.getLogger(__name__)
+
+# A step is stuck once it has run this long beyond this many times its predicted time.
+STUCK_AFTER_S, SLOWEST_STEP = 10.0, 20
 
 
 class StepLoop:
@@ -41,10 +49,13 @@ class StepLoop:
         fitter: CostFitter,
         scheduler: Scheduler,
         door: Door,
+        health: Health,
     ) -> None:
         self._settings, self._engine, self._card = settings, engine, door.card
         self._fitter, self._scheduler = fitter, scheduler
         self._standing = Standing(settings.role, settings.drain_timeout_s)
+        self._health = health
+        self._beats_in_step = 0  # Not seconds, which also pass while the whole process is frozen.
         self._inbox = Inbox()
         self._poller = zmq.Poller()
         self._poller.register(self._inbox.fd, zmq.POLLIN)
@@ -64,6 +75,7 @@ class StepLoop:
         """Until it has drained."""
         Dialer(
             self._settings.coordinators,
+            self._settings.transfer.secret,
             self._join,
             lambda *directive: self._inbox.post(partial(self._on_directive, *directive)),
         )
@@ -106,11 +118,39 @@ class StepLoop:
     def _read_finished_steps(self) -> list[tuple[Work, float]]:
         finished = []
         while self._running and self._running[0].done():
-            result = self._running.popleft().result()
+            self._beats_in_step = 0
+            try:
+                result = self._running.popleft().result()
+            except Exception:
+                log.exception("a step failed")
+                self._recover()
+                continue
             work = self._scheduler.complete(result.tokens, time.monotonic())
             self._scheduler.resources.counters.step_seconds += result.seconds
             finished.append((work, result.seconds))
         return finished
+
+    def _recover(self) -> None:
+        """Give the step's requests back, and go on only if the device still works."""
+        self._scheduler.fail(time.monotonic())
+        self._sessions.send_reports()
+        wait(self._running, STUCK_AFTER_S)
+        spare_row = Step(decode_rows=[self._engine.capacity.rows], decode_positions=[0])
+        if self._start(spare_row).exception(STUCK_AFTER_S):
+            self._give_up("the device no longer runs steps")
+
+    def _give_up(self, why: str) -> None:
+        self._sessions.send_reports()
+        self._sessions.close()
+        raise SetupError(why)
+
+    def _start(self, step: Step) -> Future[StepResult]:
+        try:
+            return self._engine.launcher.launch(step)
+        except Exception as error:  # On a GPU, the launch itself runs on this thread.
+            failed: Future[StepResult] = Future()
+            failed.set_exception(error)
+            return failed
 
     def _learn(self, finished: list[tuple[Work, float]]) -> None:
         for work, seconds in finished:
@@ -122,15 +162,27 @@ class StepLoop:
             self._planned_at_s = now_s = time.monotonic()
             if now_s < self._scheduler.next_launch_s() or not (step := self._scheduler.plan(now_s)):
                 return
-            self._running.append(self._engine.launcher.launch(step))
+            self._running.append(self._start(step))
             self._running[-1].add_done_callback(self._inbox.wake)
 
     def _beat(self) -> None:
         now_s = time.monotonic()
         if now_s >= self._next_beat_s:
             self._next_beat_s = now_s + HEARTBEAT_S
+            self._watch_step()
             self._scheduler.expire(now_s)
             self._sessions.send_heartbeat(self._heartbeat())
+
+    def _watch_step(self) -> None:
+        in_flight = self._scheduler.in_flight
+        self._beats_in_step += bool(in_flight)
+        predicted_s = in_flight[0].predicted_s if in_flight else 0.0
+        overdue_s = self._beats_in_step * HEARTBEAT_S - SLOWEST_STEP * predicted_s
+        if overdue_s > STUCK_AFTER_S:
+            self._scheduler.fail(time.monotonic())
+            self._give_up("a step did not finish")
+        if overdue_s <= HEARTBEAT_S:
+            self._health.note_progress(bool(self._sessions) and not self._standing.draining)
 
     def _heartbeat(self) -> Heartbeat:
         return self._standing.heartbeat(self._scheduler.cost, list(self._links.values()))

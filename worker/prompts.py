@@ -26,11 +26,18 @@ class PromptQueue:
             self._waiting.remove(seq)
 
     def fill(
-        self, step: Step, work: Work, cost: CostProfile, budget_s: float, now_s: float
+        self,
+        step: Step,
+        work: Work,
+        cost: CostProfile,
+        budget_s: float,
+        now_s: float,
+        cohort: Sequence | None,
     ) -> tuple[Work, list[Sequence]]:
         """Add chunks while the predicted time allows. Returns the sequence behind each."""
         chunked: list[Sequence] = []
-        for seq in sorted(self._waiting, key=lambda seq: _order(seq, cost, now_s)):
+        waiting = [seq for seq in self._waiting if seq.cohort is cohort]
+        for seq in sorted(waiting, key=lambda seq: _order(seq, cost, now_s)):
             if not seq.on_device:
                 self._memory.take_new_hits(seq)
             start, left = seq.launched, len(seq.tokens) - seq.launched

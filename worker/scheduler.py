@@ -25,6 +25,7 @@ from twinpool.protocol.messages import (
 )
 from twinpool.worker.policies import Decoding, Policy, Prefilling, Resources
 from twinpool.worker.sequence import Client, Sequence, State
+from twinpool.worker.suspects import Suspects
 
 # The next step is planned this long before the running one should end, and no sooner, so that it
 # can still take in a prompt that has just arrived.
@@ -38,6 +39,7 @@ class Launched:
     predicted_s: float
     sampled: list[Sequence]
     written: list[tuple[Sequence, int]]  # Each chunk's sequence and end.
+    suspect: Sequence | None = None
 
 
 class Scheduler:
@@ -53,6 +55,7 @@ class Scheduler:
         self.accepting = True
         self.clients: list[Client] = []
         self.in_flight: deque[Launched] = deque()
+        self._suspects = Suspects()
         self._running_since_s = 0.0
 
     def connect(self) -> Client:
@@ -102,6 +105,8 @@ class Scheduler:
         )
         if self.accepting and self._policy(seq).admit(seq, submit, self.cost):
             client.events.append(Accepted(seq.attempt, seq.cached_blocks))
+            if submit.suspect:
+                self._suspects.add(seq)
         else:
             client.events.append(Returned(seq.attempt, Cause.NO_ROOM))
 
@@ -110,20 +115,28 @@ class Scheduler:
 
     def next_launch_s(self) -> float:
         """When `plan` is next worth calling."""
-        if len(self.in_flight) >= MOST_IN_FLIGHT:
-            return float("inf")
         if not self.in_flight:
             return float("-inf")
+        # A crash on a GPU takes the other step in flight with it, which would blur the blame.
+        if len(self.in_flight) >= MOST_IN_FLIGHT or self._suspects:
+            return float("inf")
         predicted_s = self.in_flight[0].predicted_s
         return self._running_since_s + predicted_s - max(LEAD_S, LEAD_SHARE * predicted_s)
 
     def plan(self, now_s: float) -> Step | None:
+        for cohort in self._suspects.turns():
+            if step := self._plan_for(cohort, now_s):
+                self._suspects.took_turn(cohort)
+                return step
+        return None
+
+    def _plan_for(self, cohort: Sequence | None, now_s: float) -> Step | None:
         step, prompts = Step(), self.resources.prompts
-        work, sampled = self.decode.fill(step)
+        work, sampled = self.decode.fill(step, cohort)
         written = []
         if prompts:
             budget_s = self.decode.step_budget_s(work, self.cost)
-            work, chunked = prompts.fill(step, work, self.cost, budget_s, now_s)
+            work, chunked = prompts.fill(step, work, self.cost, budget_s, now_s, cohort)
             for seq, chunk in zip(chunked, step.chunks, strict=True):
                 written.append((seq, seq.launched))
                 if chunk.samples:
@@ -134,7 +147,7 @@ class Scheduler:
             return None
         if not self.in_flight:
             self._running_since_s = now_s
-        self.in_flight.append(Launched(work, self.cost.step_s(work), sampled, written))
+        self.in_flight.append(Launched(work, self.cost.step_s(work), sampled, written, cohort))
         self.resources.memory.step_launched()
         counters = self.resources.counters
         counters.steps += 1
@@ -163,6 +176,17 @@ class Scheduler:
             if token in job.stop_ids or position + 1 >= job.max_len or seq.hands_off:
                 self._policy(seq).end(seq)
         return launched.work
+
+    def fail(self, now_s: float) -> None:
+        """In place of `complete`, when the oldest launched step raised."""
+        launched = self.in_flight.popleft()
+        self._running_since_s = now_s
+        self.resources.memory.step_completed()
+        cause = Cause.FAILED_ALONE if launched.suspect else Cause.STEP_FAILED
+        for seq in (*launched.sampled, *(seq for seq, _ in launched.written)):
+            if seq.state is not State.ENDED:
+                self._obey(seq.client, Abort(seq.attempt), now_s)
+                seq.client.events.append(Returned(seq.attempt, cause))
 
     def expire(self, now_s: float) -> None:
         self.prefill.expire(now_s)

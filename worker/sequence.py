@@ -44,4 +44,5 @@ class Sequence:
     blocks: list[BlockId] = field(default_factory=list)
     cached_blocks: int = 0  # Leading blocks that came from the cache or were published to it.
     launched: int = 0  # Tokens whose KV is written, or will be by a launched step.
+    cohort: "Sequence | None" = None  # Only equal cohorts share a step. A suspect is its own.
     on_device: bool = False  # Its row of the device tables has been set up.

@@ -1,0 +1,31 @@
+"""Requests that were in a step that crashed. Each runs in steps of its own until it is cleared."""
+
+from twinpool.worker.sequence import Sequence, State
+
+# Enough to pass the point of the crash on the decode path as well as on the prefill path.
+PROBATION_TOKENS = 4
+
+
+class Suspects:
+    def __init__(self) -> None:
+        self._cleared_at_len: dict[Sequence, int] = {}
+        self._had_last_turn = False
+
+    def __bool__(self) -> bool:
+        return bool(self._cleared_at_len)
+
+    def add(self, seq: Sequence) -> None:
+        seq.cohort = seq
+        self._cleared_at_len[seq] = len(seq.tokens) + PROBATION_TOKENS
+
+    def turns(self) -> tuple[Sequence | None, ...]:
+        """The cohorts to try for the next step: one suspect alternates with everybody else."""
+        for seq, length in list(self._cleared_at_len.items()):
+            if seq.state is not State.ENDED and len(seq.tokens) < length:
+                return (None, seq) if self._had_last_turn else (seq, None)
+            seq.cohort = None
+            del self._cleared_at_len[seq]
+        return (None,)
+
+    def took_turn(self, cohort: Sequence | None) -> None:
+        self._had_last_turn = cohort is not None
