@@ -30,6 +30,7 @@ class Options:
     max_tokens: int | None = None  # None: as many as the context allows.
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    salt: bytes = b""  # Only requests with equal salts share cached blocks.
     priority: int = 0
     ttft_s: float | None = None
     itl_s: float | None = None
@@ -183,6 +184,7 @@ class Generator:
             max_len=wanted if options.max_tokens else max_len,
             sampling=options.sampling,
             stop_ids=frozenset() if options.ignore_eos else self.codec.eos_ids,
+            salt=options.salt,
             priority=options.priority,
         )
         hashes: list[BlockHash] = []

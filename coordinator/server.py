@@ -2,14 +2,19 @@
 
 import asyncio
 import gc
+import logging
+import resource
 import socket
+import ssl
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 
 from twinpool.coordinator.api.app import build_app
 from twinpool.coordinator.api.connection import connection_class
+from twinpool.coordinator.api.gate import Gate
 from twinpool.coordinator.balancing.service import Balancing
 from twinpool.coordinator.cluster import Cluster
 from twinpool.coordinator.generation import Generator
@@ -17,7 +22,10 @@ from twinpool.coordinator.launchers.launcher import Launcher
 from twinpool.coordinator.links import WorkerLinks
 from twinpool.coordinator.text import Codec
 from twinpool.protocol.checkpoint import Checkpoint
-from twinpool.protocol.settings import CoordinatorSettings
+from twinpool.protocol.errors import SetupError
+from twinpool.protocol.settings import AccessSettings, CoordinatorSettings
+
+log = logging.getLogger(__name__)
 
 
 class HttpServer(uvicorn.Server):
@@ -36,18 +44,39 @@ class Coordinator:
         self.answering = asyncio.Event()
         self.balancing: Balancing | None = None
         self._checkpoint = checkpoint
+        self._gate: Gate | None = None
+        _check_certificate(settings.access)
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # One for each client.
 
     async def run(self, listener: socket.socket, launcher: Launcher | None) -> None:
         """Until cancelled. Call once the links have started."""
         balancing = [self.balancing.run()] if self.balancing else []
         await asyncio.gather(self.links.run(), self._serve_http(listener, launcher), *balancing)
 
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the open ones to end."""
+        if gate := self._gate:
+            gate.draining = True
+            log.info("draining %d requests", gate.open_requests)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.settings.drain_timeout_s):
+                    while gate.open_requests:
+                        await asyncio.sleep(0.02)
+            self.dispatcher.fail_all("this coordinator is shutting down", time.monotonic())
+            self.links.flush()
+            await asyncio.sleep(0.1)  # For the last bytes to leave.
+
     async def _serve_http(self, listener: socket.socket, launcher: Launcher | None) -> None:
         self.codec = await asyncio.to_thread(Codec, self._checkpoint)
         generator = Generator(self._checkpoint, self.codec, self.links)
+        app = build_app(generator, self.links, launcher, self.balancing, self.model_name)
+        self._gate = Gate(app, self.settings.access)
         config = uvicorn.Config(
-            build_app(generator, self.links, launcher, self.balancing, self.model_name),
+            self._gate,
             http=connection_class(),
+            ssl_certfile=self.settings.access.certificate_file,
+            ssl_keyfile=self.settings.access.key_file,
             ws="none",
             lifespan="off",
             access_log=False,
@@ -59,3 +88,17 @@ class Coordinator:
         gc.freeze()  # A full collection over the imported libraries would stall every stream.
         self.answering.set()
         await HttpServer(config).serve([listener])
+
+
+def _check_certificate(access: AccessSettings) -> None:
+    if access.key_file and not access.certificate_file:
+        raise SetupError("--ssl-keyfile needs --ssl-certfile")
+    if access.certificate_file:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(access.certificate_file, access.key_file, password="")
+        except OSError as error:
+            files = " and ".join(filter(None, (access.certificate_file, access.key_file)))
+            raise SetupError(
+                f"cannot load a certificate and its key from {files}: {error}"
+            ) from None

@@ -6,8 +6,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from starlette.exceptions import HTTPException
 
 from twinpool.coordinator.api.admin import admin_routes
+from twinpool.coordinator.api.errors import error_response
 from twinpool.coordinator.api.openai import openai_routes
-from twinpool.coordinator.api.openai_replies import error_response
 from twinpool.coordinator.balancing.service import Balancing
 from twinpool.coordinator.generation import Generator
 from twinpool.coordinator.launchers.launcher import Launcher
@@ -33,7 +33,12 @@ def build_app(
         app.include_router(balancing.routes())
         registry.register(balancing)
 
+    @app.get("/health/live")
+    async def live() -> Response:
+        return JSONResponse({"status": "live"})
+
     @app.get("/health")
+    @app.get("/health/ready")
     async def health() -> Response:
         if dispatcher.roster.homes():
             return JSONResponse({"status": "ready"})

@@ -38,7 +38,7 @@ def openai_routes(generator: Generator, model_name: str) -> APIRouter:
             lambda: [
                 codec.encode(each) if isinstance(each, str) else each for each in body.prompts()
             ],
-            body.options(body.max_tokens, request.headers),
+            body.options(body.max_tokens, request),
         )
         return reply(body, generation, CompletionDialect)
 
@@ -48,7 +48,7 @@ def openai_routes(generator: Generator, model_name: str) -> APIRouter:
         check_model(body.model)
         generation = await generator.start(
             lambda: [codec.encode_chat([each.for_template() for each in body.messages])],
-            body.options(body.max_completion_tokens or body.max_tokens, request.headers),
+            body.options(body.max_completion_tokens or body.max_tokens, request),
         )
         return reply(body, generation, ChatDialect)
 

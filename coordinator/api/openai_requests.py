@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, ValidationError, convert
+from starlette.requests import Request
 
+from twinpool.coordinator.api.gate import TENANT
 from twinpool.coordinator.generation import Options
 from twinpool.coordinator.request import RequestError
 from twinpool.protocol.messages import Sampling
@@ -72,7 +74,7 @@ class Common(Struct, kw_only=True, forbid_unknown_fields=True):
     tools: Any = None
     top_logprobs: Any = None
 
-    def options(self, max_tokens: int | None, headers: Mapping[str, str]) -> Options:
+    def options(self, max_tokens: int | None, request: Request) -> Options:
         for name, harmless in UNSUPPORTED.items():
             if getattr(self, name) not in (None, *harmless):
                 raise RequestError(400, f"`{name}` is not supported", name)
@@ -91,9 +93,10 @@ class Common(Struct, kw_only=True, forbid_unknown_fields=True):
         stop = [each for each in stop if each]
         return Options(
             *(sampling, self.seed, self.n or 1, max_tokens, stop, bool(self.ignore_eos)),
+            salt=request.scope[TENANT],
             priority=self.priority or 0,
-            ttft_s=_target_s(self.ttft_target_ms, headers, "x-llm-d-slo-ttft-ms"),
-            itl_s=_target_s(self.itl_target_ms, headers, "x-llm-d-slo-tpot-ms"),
+            ttft_s=_target_s(self.ttft_target_ms, request.headers, "x-llm-d-slo-ttft-ms"),
+            itl_s=_target_s(self.itl_target_ms, request.headers, "x-llm-d-slo-tpot-ms"),
         )
 
 

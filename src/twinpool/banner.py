@@ -22,8 +22,9 @@ def banner(coordinator: Coordinator, url: str) -> str:
         route, body["messages"] = "chat/completions", [{"role": "user", "content": "Hello!"}]
     else:
         route, body["prompt"] = "completions", "Once upon a time"
+    key = ' -H "Authorization: Bearer $KEY"' if coordinator.settings.access.api_keys else ""
     return (
         f"\nTwinpool is ready at {url} with {pools} workers.\nTargets: {targets}. Try:\n\n"
-        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n"
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n"
     )

@@ -1,6 +1,7 @@
 """A worker that `twinpool serve` starts. It ends when its parent's pipe does."""
 
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -19,6 +20,7 @@ def _exit_with_parent() -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until there is work to drain.
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSettings)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # Libraries print to standard output, which is kept for telling the parent why we stopped.

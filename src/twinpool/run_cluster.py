@@ -57,13 +57,21 @@ async def _run(
     launcher: LocalLauncher | None,
     roles: Sequence[Role],
 ) -> None:
-    settings, loop, stop = coordinator.settings, asyncio.get_running_loop(), asyncio.Event()
-    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        loop.add_signal_handler(signal_number, stop.set)
+    settings, loop = coordinator.settings, asyncio.get_running_loop()
+    stop, drain = asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, stop.set)
+    loop.add_signal_handler(signal.SIGTERM, drain.set)
+
+    async def drain_when_asked() -> None:
+        await drain.wait()
+        await coordinator.drain()
+
     await coordinator.links.start()
     control = join_address(_dialable(settings.control_host), coordinator.links.control_port)
     log.info("workers join at %s", control)
-    url = f"http://{join_address(_dialable(settings.host), listener.getsockname()[1])}"
+    scheme = "https" if settings.access.certificate_file else "http"
+    url = f"{scheme}://{join_address(_dialable(settings.host), listener.getsockname()[1])}"
     if launcher:
         launcher.template = replace(launcher.template, coordinators=(control,))
         for role in roles:
@@ -72,6 +80,7 @@ async def _run(
     try:
         await _until_one_ends(
             stop.wait(),
+            drain_when_asked(),
             coordinator.run(listener, launcher),
             _announce(coordinator, url, launcher),
         )

@@ -3,6 +3,7 @@
 import gc
 import logging
 import secrets
+import signal
 import sys
 import time
 
@@ -13,7 +14,10 @@ from twinpool.kv_transfer.endpoint import Door
 from twinpool.kv_transfer.probe import PROBE_AREA_BYTES
 from twinpool.prefill_worker.policy import PrefillPolicy
 from twinpool.protocol.checkpoint import open_checkpoint
+from twinpool.protocol.network import listen
+from twinpool.protocol.security import require_secret_beyond_loopback
 from twinpool.protocol.settings import LoadFormat, WorkerSettings
+from twinpool.worker.health import Health
 from twinpool.worker.loop import StepLoop
 from twinpool.worker.policies import Resources
 from twinpool.worker.scheduler import Scheduler
@@ -23,6 +27,10 @@ log = logging.getLogger(__name__)
 
 def run_worker(settings: WorkerSettings) -> None:
     started_s = time.monotonic()
+    require_secret_beyond_loopback(settings.transfer.secret, settings.transfer.host)
+    health = Health()
+    if settings.health_port is not None:
+        health.serve(listen(settings.transfer.host, settings.health_port))
     door = Door(secrets.token_hex(4), settings.transfer)
     dummy = settings.engine.load_format == LoadFormat.DUMMY
     checkpoint = open_checkpoint(settings.model, weights=not dummy)
@@ -36,7 +44,8 @@ def run_worker(settings: WorkerSettings) -> None:
     fitter = warm_up(engine)
     resources = Resources(capacity, settings.transfer.timeout_s)
     scheduler = Scheduler(resources, fitter.profile, PrefillPolicy, DecodePolicy)
-    loop = StepLoop(settings, engine, fitter, scheduler, door)
+    loop = StepLoop(settings, engine, fitter, scheduler, door, health)
+    signal.signal(signal.SIGTERM, lambda *_: loop.drain())
     log.info("worker %s started in %.1f s", door.card.id, time.monotonic() - started_s)
     gc.freeze()  # A full collection over the imported libraries would take many steps' time.
     sys.setswitchinterval(0.0005)  # The default lets a transfer thread delay a launch by 5 ms.

@@ -85,6 +85,7 @@ def test_the_prefill_worker_outlives_ten_restarts_of_its_reader(cluster, referen
     with ThreadPoolExecutor(3) as pool:
         for _ in range(10):
             decode = parts.worker("decode", "--kv-port", port)
+            wait_for(lambda: server.workers("prefill") and server.workers("decode"))
             server.wait_ready(2)
             answers = pool.map(lambda prompt: server.tokens(prompt, 60), prompts)
             wait_for(lambda: server.total("kv_bytes_received"))

@@ -56,8 +56,8 @@ def free_port():
 
 def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return inherited | {"PYTHONPATH": os.pathsep.join(paths)} | extra
+    paths = [str(ROOT / "src"), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    return inherited | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))} | extra
 
 
 def run(*arguments, **extra):
@@ -115,6 +115,7 @@ def _run_command(arguments, log_path, env):
 
 class ForkedPopen:
     def __init__(self, *arguments):
+        os.environ["PYTHONPATH"] = environment()["PYTHONPATH"]  # The fork server ignores sys.path.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         self._process = context.Process(target=_run_command, args=arguments)

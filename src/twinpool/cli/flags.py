@@ -2,12 +2,15 @@
 
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from twinpool.protocol.errors import SetupError
+from twinpool.protocol.security import read_words
 from twinpool.protocol.settings import (
+    AccessSettings,
     CoordinatorSettings,
     Device,
     Dtype,
@@ -39,6 +42,7 @@ model_flag = partial(typer.Option, rich_help_panel="Model")
 engine_flag = partial(typer.Option, rich_help_panel="Engine")
 transfer_flag = partial(typer.Option, rich_help_panel="KV transfer")
 coordinator_flag = partial(typer.Option, rich_help_panel="Coordinator")
+access_flag = partial(typer.Option, rich_help_panel="Access")
 duration_flag = partial(coordinator_flag, parser=seconds, metavar="TIME")
 
 
@@ -105,10 +109,26 @@ class TransferFlags:
         ),
     ] = f"{TRANSFER.timeout_s:g}s"  # type: ignore[assignment]
 
-    def settings(self) -> TransferSettings:
+    def settings(self, secret: str) -> TransferSettings:
         return TransferSettings(
-            timeout_s=self.kv_timeout, transport=self.kv_transport, verify=self.verify_kv
+            timeout_s=self.kv_timeout,
+            transport=self.kv_transport,
+            verify=self.verify_kv,
+            secret=secret,
         )
+
+
+@dataclass
+class MemberFlags:
+    secret_file: Annotated[
+        Path | None, access_flag(help="Holds the cluster's secret. Or set TWINPOOL_SECRET.")
+    ] = None
+    drain_timeout: Annotated[
+        float,
+        typer.Option(
+            parser=seconds, metavar="TIME", help="How long SIGTERM waits for running work."
+        ),
+    ] = "25s"  # type: ignore[assignment]
 
 
 @dataclass
@@ -132,11 +152,35 @@ class CoordinatorFlags:
         str | None,
         coordinator_flag(metavar="DIR", help="Balance by DIR/prefill.yaml and DIR/decode.yaml."),
     ] = None
+    worker_timeout: Annotated[
+        float, duration_flag(help="Move a worker's requests when it is silent this long.")
+    ] = f"{ROUTING.worker_timeout_s:g}s"  # type: ignore[assignment]
+    api_key_file: Annotated[
+        Path | None, access_flag(help="API keys, one a line. Or set TWINPOOL_API_KEYS.")
+    ] = None
+    admin_key_file: Annotated[
+        Path | None, access_flag(help="The key for /admin. Or set TWINPOOL_ADMIN_KEY.")
+    ] = None
+    ssl_certfile: Annotated[str | None, access_flag(help="Serve HTTPS with this chain.")] = None
+    ssl_keyfile: Annotated[str | None, access_flag(help="The certificate's private key.")] = None
 
-    def settings(self, model: ModelSettings, control_port: int) -> CoordinatorSettings:
+    def settings(
+        self, model: ModelSettings, control_port: int, secret: str, drain_timeout_s: float
+    ) -> CoordinatorSettings:
+        access = AccessSettings(
+            tuple(read_words("TWINPOOL_API_KEYS", self.api_key_file)),
+            tuple(read_words("TWINPOOL_ADMIN_KEY", self.admin_key_file)),
+            self.ssl_certfile,
+            self.ssl_keyfile,
+        )
         return CoordinatorSettings(
             model,
-            RoutingSettings(self.local_prefill, self.ttft, self.itl),
+            RoutingSettings(
+                self.local_prefill, self.ttft, self.itl, worker_timeout_s=self.worker_timeout
+            ),
+            access=access,
+            secret=secret,
+            drain_timeout_s=drain_timeout_s,
             pools=self.pools,
             served_model_name=self.served_model_name,
             host=self.host,

@@ -1,5 +1,7 @@
 """The commands that start a cluster or one part of it. Each imports only what it runs."""
 
+import os
+import signal
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 from twinpool.cli.flags import (
     CoordinatorFlags,
     EngineFlags,
+    MemberFlags,
     ModelFlags,
     TransferFlags,
     coordinator_flag,
@@ -20,7 +23,8 @@ from twinpool.cli.pools import first_counts
 from twinpool.logs import set_up_logging
 from twinpool.protocol.errors import SetupError
 from twinpool.protocol.messages import Role
-from twinpool.protocol.network import split_address
+from twinpool.protocol.network import is_wildcard, split_address
+from twinpool.protocol.security import read_or_make_secret, read_secret
 from twinpool.protocol.settings import DEFAULT_CONTROL_PORT, Device, LocalPrefill, WorkerSettings
 
 ControlPort = Annotated[
@@ -36,6 +40,7 @@ def serve(
     engine: EngineFlags,
     transfer: TransferFlags,
     front: CoordinatorFlags,
+    member: MemberFlags,
     prefill: Count = None,
     decode: Count = None,
     control_port: ControlPort = 0,
@@ -45,7 +50,7 @@ def serve(
     By default one prefill and one decode worker, or on a single GPU one worker that does both.
     With --pools, each pool starts at its min_replicas.
     """
-    set_up_logging("coordinator")
+    _begin("coordinator")
     from twinpool.coordinator.launchers.gpus import find_gpus
     from twinpool.run_cluster import run_cluster
 
@@ -59,23 +64,37 @@ def serve(
     roles = [Role.PREFILL] * prefill + [Role.DECODE] * (1 if decode is None else decode)
     if not roles:
         raise SetupError("--prefill and --decode are both 0; `twinpool coordinator` runs no worker")
-    template = WorkerSettings(Role.DECODE, model.settings(), engine.settings(), transfer.settings())
-    run_cluster(front.settings(model.settings(), control_port), template, roles, gpus)
+    secret = read_or_make_secret(member.secret_file)
+    # Where workers may join from other hosts, they must be able to pull from these too.
+    kv_host = "127.0.0.1" if is_wildcard(front.control_host) else front.control_host
+    template = WorkerSettings(
+        Role.DECODE,
+        model.settings(),
+        engine.settings(),
+        replace(transfer.settings(secret), host=kv_host),
+        member.drain_timeout,
+    )
+    settings = front.settings(model.settings(), control_port, secret, member.drain_timeout)
+    run_cluster(settings, template, roles, gpus)
 
 
 @with_flag_groups
 def coordinator(
-    model: ModelFlags, front: CoordinatorFlags, control_port: ControlPort = DEFAULT_CONTROL_PORT
+    model: ModelFlags,
+    front: CoordinatorFlags,
+    member: MemberFlags,
+    control_port: ControlPort = DEFAULT_CONTROL_PORT,
 ) -> None:
     """Start a coordinator alone. Workers join it when they are up."""
-    set_up_logging("coordinator")
+    _begin("coordinator")
     from twinpool.run_cluster import run_cluster
 
-    run_cluster(front.settings(model.settings(), control_port))
+    secret = read_secret(member.secret_file)
+    run_cluster(front.settings(model.settings(), control_port, secret, member.drain_timeout))
 
 
 @dataclass
-class WorkerFlags:
+class WorkerFlags(MemberFlags):
     coordinator: Annotated[
         str,
         typer.Option(help="HOST:PORT, or several with commas. A name may stand for many hosts."),
@@ -83,6 +102,10 @@ class WorkerFlags:
     gpu: Annotated[str | None, engine_flag(help="The GPU's index or UUID, if not the first.")] = (
         None
     )
+    health_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="Answer /health/live and /health/ready here."),
+    ] = None
     kv_host: Annotated[str, transfer_flag(help="The address that peers pull from.")] = "127.0.0.1"
     kv_port: Annotated[int, transfer_flag(min=0, max=65535, help="Its port. 0: any.")] = 0
     advertise: Annotated[
@@ -114,13 +137,23 @@ def _run_worker(
         model.settings(),
         replace(engine.settings(), gpu=flags.gpu),
         replace(
-            transfer.settings(), host=flags.kv_host, port=flags.kv_port, advertise=flags.advertise
+            transfer.settings(read_secret(flags.secret_file)),
+            host=flags.kv_host,
+            port=flags.kv_port,
+            advertise=flags.advertise,
         ),
+        flags.drain_timeout,
+        flags.health_port,
         coordinators=tuple(address.strip() for address in flags.coordinator.split(",")),
     )
     for address in settings.coordinators:  # Now, rather than after the model has loaded.
         split_address(address, DEFAULT_CONTROL_PORT)
-    set_up_logging(role)
+    _begin(role)
     from twinpool.run_worker import run_worker
 
     run_worker(settings)
+
+
+def _begin(process: str) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Until there is work to drain.
+    set_up_logging(process)
