@@ -4,20 +4,23 @@ These extend the production classes with one bulk operation each. They decide no
 before any row does, and is not begun if it could use up the free blocks.
 """
 
+import math
 from bisect import bisect_left
 from itertools import pairwise
 
 from twinpool.coordinator.dispatcher import Dispatcher
+from twinpool.coordinator.view import WorkerView
 from twinpool.decode_worker.policy import DecodePolicy
 from twinpool.prefill_worker.policy import PrefillPolicy
 from twinpool.protocol.cost import CostProfile
 from twinpool.protocol.hashing import blocks_for
-from twinpool.protocol.messages import AttemptId
+from twinpool.protocol.messages import AttemptId, Report
 from twinpool.worker.policies import Resources
 from twinpool.worker.scheduler import Scheduler
 
 # Fewer steps are cheaper taken singly, and more would leave the coordinator's view too stale.
 LEAST_STEPS, MOST_STEPS = 3, 64
+REDISPATCH_S = 0.02
 
 
 class CoastingDecode(DecodePolicy):
@@ -71,6 +74,20 @@ class CoastingScheduler(Scheduler):
 
 
 class CoastingDispatcher(Dispatcher):
+    _dispatched_s = -math.inf
+    _may_wait = False
+
+    def on_report(self, worker: WorkerView, report: Report, now_s: float) -> bool:
+        # A worker in the middle of a prompt reports every step, and little has changed.
+        self._may_wait = bool(report.load.prompts) and not report.events
+        in_order, self._may_wait = super().on_report(worker, report, now_s), False
+        return in_order
+
+    def dispatch(self, now_s: float) -> None:
+        if not self._may_wait or now_s - self._dispatched_s >= REDISPATCH_S:
+            self._dispatched_s = now_s
+            super().dispatch(now_s)
+
     def commit_run(self, attempts: list[AttemptId], times_s: list[float]) -> None:
         """Commit a token to each attempt at each of these times. None is its first or last."""
         gaps_s = [later - earlier for earlier, later in pairwise(times_s)]

@@ -12,14 +12,12 @@ STALL_FACTOR = 4
 
 
 class Outcome:
-    __slots__ = ("_clock", "_last_s", "_on_end", "arrival_s", "gaps_s", "served", "ttft_s")
-
     def __init__(self, clock: Clock, on_end: Callable[["Outcome"], None]) -> None:
         self._clock, self._on_end = clock, on_end
         self.arrival_s = self._last_s = clock.now_s
         self.ttft_s = math.inf
         self.gaps_s: list[float] = []
-        self.served = False
+        self.served = self.refused = False
 
     def on_token(self, token: int, finish: Finish | None) -> bool:
         now_s = self._clock.now_s
@@ -39,6 +37,7 @@ class Outcome:
         self._last_s = last_s
 
     def on_error(self, error: RequestError) -> None:
+        self.refused = True
         self._on_end(self)
 
     def holds_itl(self, itl_s: float) -> bool:

@@ -34,6 +34,11 @@ class Split(NamedTuple):
     def gpus(self) -> int:
         return self.prefill + self.decode
 
+    def __str__(self) -> str:
+        if not self.prefill:
+            return f"{self.decode} colocated"
+        return f"{self.prefill} prefill + {self.decode} decode"
+
 
 class Replay:
     """`outcomes` are in the order of the trace, whose times are those of `clock`."""

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from twinpool.cli import bench, pools, serving
+from twinpool.cli import bench, plan, pools, serving
 from twinpool.protocol.errors import SetupError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (serving.serve, serving.coordinator, serving.prefill, serving.decode):
     app.command()(command)
 app.command()(pools.check)
+app.command()(plan.plan)
 app.add_typer(bench.app, name="bench")
 
 

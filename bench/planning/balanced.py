@@ -1,0 +1,60 @@
+"""The pool files for a plan, and what a trace costs when the balancer follows them."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from twinpool.bench.simulation.launcher import SimLauncher
+from twinpool.bench.simulation.replay import Replay, Split
+from twinpool.bench.traces import TraceRequest
+from twinpool.coordinator.balancing.balancer import BALANCE_S, Balancer
+from twinpool.protocol.cost import Targets
+from twinpool.protocol.messages import Role
+from twinpool.protocol.pools import Pool
+from twinpool.protocol.profile_file import ProfileFile
+
+
+class Balanced(Struct):
+    attainment: float
+    gpu_hours: float
+    most_gpus: int
+
+
+def pools_for(split: Split, targets: Targets, attainment: float) -> dict[Role, Pool]:
+    """Either pool may take every planned GPU that the other can do without."""
+    percentile = min(max(round(100 * attainment, 1), 50.0), 99.9)
+    return {
+        Role.PREFILL: Pool(targets.ttft_s, 0, split.gpus - 1, percentile),
+        Role.DECODE: Pool(targets.itl_s, 1, split.gpus, percentile),
+    }
+
+
+def balanced(
+    trace: Sequence[TraceRequest],
+    profile: ProfileFile,
+    targets: Targets,
+    split: Split,
+    attainment: float,
+    start_up_s: float,
+) -> Balanced:
+    """It starts from `split`. GPUs are counted until the last arrival, as for fixed pools."""
+    replay = Replay(trace, profile, targets, split)
+    clock, launcher = replay.clock, SimLauncher(replay.world, start_up_s, replay.add_worker)
+    pools = pools_for(split, targets, attainment)
+    balancer = Balancer(replay.cluster, pools, launcher, clock.now_s)
+    result = Balanced(0.0, 0.0, split.gpus)
+
+    def tick() -> None:
+        balancer.tick(clock.now_s)
+        result.gpu_hours += launcher.gpus * _share_before(trace[-1].arrival_s, clock.now_s) / 3600
+        result.most_gpus = max(result.most_gpus, launcher.gpus)
+        clock.after(BALANCE_S, replay.coordinator.deliver, tick)
+
+    clock.at(trace[0].arrival_s, replay.coordinator.deliver, tick)
+    replay.run()
+    result.attainment = replay.attainment
+    return result
+
+
+def _share_before(end_s: float, tick_s: float) -> float:
+    return min(max(end_s - tick_s, 0.0), BALANCE_S)

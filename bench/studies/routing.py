@@ -1,0 +1,80 @@
+"""How long one routing decision takes among 256 loaded workers with full prefix indexes."""
+
+import random
+import statistics
+import time
+
+from twinpool.bench.planning.h100 import default_profile
+from twinpool.bench.simulation.clock import Clock
+from twinpool.bench.simulation.outcome import Outcome
+from twinpool.bench.tables import print_table
+from twinpool.coordinator.request import Request
+from twinpool.coordinator.roster import Roster
+from twinpool.coordinator.router import Router
+from twinpool.protocol.control import Fingerprint, Heartbeat, Join, LinkStatus, PeerCard
+from twinpool.protocol.hashing import BlockHash
+from twinpool.protocol.messages import PROTOCOL_VERSION, Job, Load, QueuedPrompt, Report, Role
+from twinpool.protocol.settings import LocalPrefill
+
+WORKERS, DECISIONS = 256, 1000
+PROMPT_BLOCKS, SHARED_BLOCKS = 64, 32
+
+
+def loaded_roster(prefixes: list[list[BlockHash]], rng: random.Random) -> Roster:
+    """Half of the workers in each pool. Worker n holds `prefixes[n]` in an otherwise full cache."""
+    profile = default_profile()
+    fingerprint = Fingerprint(PROTOCOL_VERSION, "", "", profile.capacity.block_size)
+    roster = Roster(fingerprint)
+    links = [LinkStatus(f"w{n}", "nixl", profile.link_gb_per_s) for n in range(WORKERS)]
+    for number, prefix in enumerate(prefixes):
+        load = Load(free_blocks=3000, free_rows=128)
+        if number % 2:
+            load.rows = rng.randrange(20, 60)
+            load.context = load.peak_context = load.rows * 2000
+        else:
+            load.prompts = [QueuedPrompt(0, 0.0, 900, rng.uniform(0.01, 0.03))]
+        heartbeat = Heartbeat(Role.DECODE if number % 2 else Role.PREFILL, profile.cost, links)
+        join = Join(PeerCard(f"w{number}", "", 0), 0, "", fingerprint, profile.capacity, heartbeat)
+        cached = prefix + _hashes(profile.capacity.blocks - len(prefix), rng)
+        roster.add(join, 0.0).take_report(Report(1, [], [], dict.fromkeys(cached, True), load), 0.0)
+    roster.refresh()
+    return roster
+
+
+def decisions_s(router: Router, prefixes: list[list[BlockHash]], rng: random.Random) -> list[float]:
+    tokens = [0] * (PROMPT_BLOCKS * default_profile().capacity.block_size)
+    job, seconds = Job(len(tokens), len(tokens) + 256, itl_s=0.025), []
+    for _ in range(DECISIONS):
+        prefix = rng.choice(prefixes)
+        hashes = prefix + _hashes(PROMPT_BLOCKS - len(prefix), rng)
+        request = Request(job, tokens, hashes, Outcome(Clock(), print), 2.0, 0.025, due_s=2.0)
+        request.rank_s = request.due_s
+        started_s = time.perf_counter()
+        route = router.route(request, 0.0)
+        seconds.append(time.perf_counter() - started_s)
+        assert route
+    return seconds
+
+
+def _hashes(count: int, rng: random.Random) -> list[BlockHash]:
+    return [rng.randbytes(16) for _ in range(count)]
+
+
+def main() -> None:
+    rng = random.Random(0)
+    system = _hashes(SHARED_BLOCKS, rng)
+    talks = [_hashes(SHARED_BLOCKS, rng) for _ in range(WORKERS // 2)]
+    roster = loaded_roster([system + talks[number // 2] for number in range(WORKERS)], rng)
+    router, rows = Router(roster, LocalPrefill.AUTO), []
+    for name, prefixes in (
+        ("nothing cached", [[]]),
+        ("a system prompt that every worker holds", [system]),
+        ("that, and a conversation that one pair holds", [system + talk[:-4] for talk in talks]),
+    ):
+        cuts_s = statistics.quantiles(decisions_s(router, prefixes, rng), n=10)
+        rows.append((name, f"{cuts_s[4] * 1e6:.0f}", f"{cuts_s[8] * 1e6:.0f}"))
+    print_table((f"A 4,096-token prompt, {WORKERS} workers", "median µs", "p90 µs"), rows)
+
+
+if __name__ == "__main__":
+    main()
