@@ -75,7 +75,7 @@ class Receiver:
         wanted = self.pulls.close(done, now_s)
         seq, blocks = wanted.owner, len(wanted.pull.target)
         self._resources.counters.pull_seconds = self.pulls.busy_s
-        self._resources.counters.kv_mismatches += done.corrupt
+        self._resources.counters.kv_mismatches += done.corrupt and seq is not None
         if seq is None or not done.ok:
             return seq
         self._resources.counters.kv_bytes_received += blocks * self._resources.capacity.block_bytes

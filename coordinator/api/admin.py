@@ -15,6 +15,7 @@ from twinpool.coordinator.request import RequestError
 from twinpool.coordinator.view import WorkerView
 from twinpool.protocol.control import Tenure
 from twinpool.protocol.messages import Role
+from twinpool.protocol.profile_file import profile_file
 
 ROLE_WAIT_POLLS = 500
 
@@ -37,6 +38,13 @@ def admin_routes(links: WorkerLinks, launcher: Launcher | None) -> APIRouter:
         workers = [_describe(worker) for worker in cluster.roster.workers.values()]
         requests = {"queued": len(dispatcher.queue), "running": len(dispatcher.attempts)}
         return json_response({"workers": workers, **requests})
+
+    @router.get("/workers/{worker_id}/profile")
+    async def profile(worker_id: str) -> Response:
+        worker = find(worker_id)
+        speed = max((link.gb_per_s for link in worker.links.values()), default=0.0)
+        description = f"a {worker.role} worker on {worker.device}"
+        return json_response(profile_file(worker.cost, worker.capacity, speed, description))
 
     @router.post("/workers/{worker_id}/role")
     async def set_role(worker_id: str, request: Request) -> Response:

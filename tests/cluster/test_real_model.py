@@ -24,7 +24,7 @@ STORY = (
 @pytest.fixture(scope="module")
 def real():
     sizes = ("--block-size", B, "--max-num-batched-tokens", C, "--kv-cache-tokens", POOL)
-    with serve(MODEL, "--local-prefill", "never", *sizes) as server:
+    with serve(MODEL, "--local-prefill", "never", "--kv-transport", "nixl", *sizes) as server:
         yield server
 
 
