@@ -131,7 +131,7 @@ def _duration(seconds: float) -> str:
 
 def _parse(content: bytes, role: Role) -> Pool:
     try:  # Nodes rather than values: they keep duplicate keys, and leave each type to its key.
-        root = yaml.compose(content, yaml.BaseLoader)
+        root = yaml.compose(content.replace(b"\t", b" "), yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"line {line}: not valid YAML: {error.problem}") from None

@@ -14,7 +14,12 @@ from msgspec.structs import replace
 
 from twinpool.coordinator.balancing.demand import Meter
 from twinpool.coordinator.balancing.goal import Goal
-from twinpool.coordinator.balancing.sizing import decode_need, decode_slack, prefill_need
+from twinpool.coordinator.balancing.sizing import (
+    CATCH_UP_S,
+    decode_need,
+    decode_slack,
+    prefill_need,
+)
 from twinpool.coordinator.cluster import Cluster
 from twinpool.coordinator.launchers.launcher import Launcher, Start
 from twinpool.coordinator.view import WorkerView
@@ -26,7 +31,7 @@ from twinpool.protocol.settings import EngineSettings, LocalPrefill
 log = logging.getLogger(__name__)
 
 BALANCE_S = 1.0
-SHORTEST_WINDOW_S, LONGEST_WINDOW_S = 2.0, 15.0
+SHORTEST_WINDOW_S, LONGEST_WINDOW_S = 2.0, 20.0
 # When both pools are short, the giver must be left this much less loaded than the taker was.
 FAIRER = 0.8
 OTHER = {Role.PREFILL: Role.DECODE, Role.DECODE: Role.PREFILL}
@@ -62,6 +67,7 @@ class Balancer:
         self._meter = Meter(cluster.dispatcher, now_s)
         self._flipping: dict[WorkerView, Role] = {}  # Told, and not yet heard from.
         self._no_room: set[Role] = set()
+        self._starting_s = float("-inf")  # When a worker was last on its way.
         self.goals = {role: Goal(pools[role], now_s) for role in Role}
         self.decisions: deque[Decision] = deque(maxlen=256)
         self.set_pools(pools)
@@ -109,7 +115,9 @@ class Balancer:
         prefill, decode = self.goals[Role.PREFILL], self.goals[Role.DECODE]
         cooldown_s = min(prefill.pool.shrink_cooldown_s, decode.pool.shrink_cooldown_s)
         demand = self._meter.read(now_s, min(max(cooldown_s, SHORTEST_WINDOW_S), LONGEST_WINDOW_S))
-        if any(map(self._starts, Role)):  # The backlog is what those were started for.
+        if any(map(self._starts, Role)):
+            self._starting_s = now_s
+        if now_s - self._starting_s < CATCH_UP_S:  # Those workers were started for this backlog.
             demand = demand._replace(backlog_s=0.0, queued=0)
         before = {role: goal.replicas for role, goal in self.goals.items()}
         homes, absorbed = self._cluster.roster.homes(), 0.0

@@ -4,24 +4,29 @@ Workers' counters cover every coordinator's requests, but only those that were s
 coordinator's own totals also cover what it queued or refused.
 """
 
-from collections import deque
+import math
+from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from twinpool.coordinator.dispatcher import Dispatcher
 from twinpool.coordinator.view import WorkerView
 
+# A variance takes more samples than a mean to settle.
+HISTORY_WINDOWS = 4
+
 
 class Demand(NamedTuple):
     prefill: float = 0.0  # Seconds of prompt work that arrive each second.
-    prefill_variance_s: float = 0.0  # How much that work varies over a second: its burstiness.
+    burst_s: float = 0.0  # Its variance over its mean: how much of it typically arrives at once.
+    prefill_error: float = 0.0  # The standard error of `prefill`.
     backlog_s: float = 0.0  # Prompt work that is waiting now.
     queued: int = 0
     placed_per_s: float = 0.0
     unplaced_per_s: float = 0.0  # Refused, or added to the queue.
     tokens_per_s: float = 0.0  # Generated.
-    rows: float = 0.0  # The mean in all batches, less their waits for local prompts.
+    rows: float = 0.0  # The mean in all batches, less their waits for prompts.
     row_context: float = 0.0
     row_peak_context: float = 0.0
     row_blocks: float = 0.0
@@ -33,7 +38,7 @@ class Interval:
     offered_s: float
     arrived: float
     unplaced: float
-    computed_s: float = 0.0
+    seen_s: float = 0.0  # The prompt work that arrived, as the workers saw it.
     tokens: float = 0.0
     decoding_row_s: float = 0.0
     rows: int = 0
@@ -45,30 +50,32 @@ class Interval:
 class Meter:
     def __init__(self, dispatcher: Dispatcher, now_s: float) -> None:
         self._dispatcher, self._read_s = dispatcher, now_s
-        self._totals = self._own_totals()
+        self._totals, self._backlog_s = self._own_totals(), 0.0
         self._counters: dict[WorkerView, tuple[int, int, float]] = {}
-        self._intervals: deque[Interval] = deque()
+        self._intervals: list[Interval] = []
 
     def read(self, now_s: float, window_s: float) -> Demand:
         self._intervals.append(self._interval(now_s))
-        while sum(each.seconds for each in self._intervals) > window_s + self._intervals[0].seconds:
-            self._intervals.popleft()
+        ages_s = list(accumulate(each.seconds for each in reversed(self._intervals)))
+        del self._intervals[: -1 - bisect_left(ages_s, HISTORY_WINDOWS * window_s)]
+        recent = self._intervals[-1 - bisect_left(ages_s, window_s) :]
 
         def total(name: str) -> float:
-            return sum(getattr(each, name) for each in self._intervals)
+            return sum(getattr(each, name) for each in recent)
 
-        seconds, rows = total("seconds"), max(total("rows"), 1)
-        work = max("offered_s", "computed_s", key=total)
+        # The first seconds are too few to buy workers on.
+        seconds, rows = max(total("seconds"), window_s / 2), max(total("rows"), 1)
+        work = max("offered_s", "seen_s", key=total)
+        series = [getattr(each, work) for each in self._intervals]
         # Differences between neighbours, so that a trend does not pass for bursts.
-        jumps = sum(
-            (getattr(b, work) - getattr(a, work)) ** 2 for a, b in pairwise(self._intervals)
-        )
-        queue, workers = self._dispatcher.queue, self._dispatcher.roster.workers.values()
+        variance = sum((b - a) ** 2 for a, b in pairwise(series)) / 2
+        burst_s = variance / sum(series) if sum(series) > 0 else 0.0
         return Demand(
             prefill=total(work) / seconds,
-            prefill_variance_s=jumps / 2 / seconds,
-            backlog_s=sum(each.prefill_s for each in queue) + sum(w.backlog_s for w in workers),
-            queued=len(queue),
+            burst_s=burst_s,
+            prefill_error=math.sqrt(total(work) * burst_s) / seconds,
+            backlog_s=self._backlog_s,
+            queued=len(self._dispatcher.queue),
             placed_per_s=(total("arrived") - total("unplaced")) / seconds,
             unplaced_per_s=total("unplaced") / seconds,
             tokens_per_s=total("tokens") / seconds,
@@ -88,9 +95,13 @@ class Meter:
         offered_s, arrived, unplaced = (b - a for a, b in zip(before, self._totals, strict=True))
         interval = Interval(now_s - self._read_s, offered_s, arrived, unplaced)
         earlier, self._counters, self._read_s = self._counters, {}, now_s
+        backlog_s = sum(each.prefill_s for each in self._dispatcher.queue)
         for worker in self._dispatcher.roster.workers.values():
+            backlog_s += worker.backlog_s
             if worker.reports_seen:
                 self._add(interval, worker, earlier.get(worker))
+        interval.seen_s += backlog_s - self._backlog_s  # Catching up is not new work.
+        self._backlog_s = backlog_s
         return interval
 
     def _add(
@@ -103,8 +114,10 @@ class Meter:
         prefill_s = prefilled * worker.cost.prefill_s(0, chunk) / chunk
         if not decoded:  # Then the time is known, and includes the attention of long prompts.
             prefill_s = max(prefill_s, busy_s)
-        interval.computed_s += prefill_s
+        interval.seen_s += prefill_s
         interval.tokens += decoded
+        # A request holds its row from before its prompt runs, which is not decode's doing.
+        interval.decoding_row_s -= len(load.prompts) * interval.seconds
         if load.rows:
             interval.decoding_row_s += load.rows * max(0.0, interval.seconds - prefill_s)
             interval.rows += load.rows

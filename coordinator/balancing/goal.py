@@ -41,7 +41,7 @@ class Goal:
             kept = max(self.replicas, present)
         else:
             kept = min(self.replicas, max(count for _, count in self._enough))
-        self.replicas = self.bounded(max(kept, need.workers))
+        self.replicas = self.bounded(max(kept, need.workers - need.doubt))
 
     def may_grow(self, now_s: float) -> bool:
         return now_s - self.grown_s >= self.pool.grow_cooldown_s

@@ -16,25 +16,29 @@ CATCH_UP_S = 60.0
 MOST_UNSERVED = 3.0
 # A prompt that is too long to be on time is still given this share of the target to wait.
 LEAST_WAIT_SHARE = 0.25
+STANDARD_ERRORS = 2.0
 
 
 class Need(NamedTuple):
     workers: float
     reason: str
+    doubt: float = 0.0  # How much of it could be the luck of a short measurement.
 
 
 def prefill_need(demand: Demand, pool: Pool, absorbed: float) -> Need:
     """By Kingman's bound, P(wait > t) <= exp(-2 t spare / variance) for `spare` idle workers."""
-    wait_s = max(pool.target_s - _prompt_s(demand), LEAST_WAIT_SHARE * pool.target_s)
-    spare = demand.prefill_variance_s * -math.log(1 - pool.percentile / 100) / (2 * wait_s)
+    wait_s = max(pool.target_s - demand.burst_s, LEAST_WAIT_SHARE * pool.target_s)
+    spare = demand.prefill * demand.burst_s * -math.log(1 - pool.percentile / 100) / (2 * wait_s)
     spare = min(spare, MOST_UNSERVED * demand.prefill)  # Workers cannot share one prompt.
-    work = demand.prefill + spare + demand.backlog_s / CATCH_UP_S
+    work = demand.prefill / (1 - pool.headroom) + spare + demand.backlog_s / CATCH_UP_S
     reason = (
         f"prompts keep {demand.prefill:.1f} workers busy, bursts take {spare:.1f} more at "
         f"p{pool.percentile:g}, {demand.backlog_s:.1f} s of work waits, "
         f"and decode workers have slack for {absorbed:.1f}"
     )
-    return Need(max(0.0, work / (1 - pool.headroom) - absorbed), reason)
+    # Luck may use up the room for bursts and no more, or a saturated pool could stay as it is.
+    doubt = min(spare, STANDARD_ERRORS * demand.prefill_error)
+    return Need(max(0.0, work - absorbed), reason, doubt)
 
 
 def decode_need(demand: Demand, pool: Pool, worker: WorkerView) -> Need:
@@ -61,12 +65,7 @@ def decode_slack(
     if tokens_per_s * step_s > batch:
         step_s = batch / tokens_per_s
     share = 1 - _step_s(demand, worker, tokens_per_s * step_s) / step_s
-    return count * share if share * ttft_s > 2 * _prompt_s(demand) else 0.0
-
-
-def _prompt_s(demand: Demand) -> float:
-    """For independent arrivals, the length of the prompt that a typical token is part of."""
-    return demand.prefill_variance_s / demand.prefill if demand.prefill else 0.0
+    return count * share if share * ttft_s > 2 * demand.burst_s else 0.0
 
 
 def _unserved(demand: Demand) -> float:

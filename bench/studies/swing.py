@@ -1,0 +1,126 @@
+"""The balancer against the best fixed pools, on a load that swings fourfold and changes its mix."""
+
+import logging
+import math
+import multiprocessing
+import os
+import random
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import typer
+
+from twinpool.bench.planning.h100 import default_profile
+from twinpool.bench.simulation.launcher import SimLauncher
+from twinpool.bench.simulation.replay import Replay, Split
+from twinpool.bench.tables import print_table
+from twinpool.bench.traces import TraceRequest
+from twinpool.coordinator.balancing.balancer import BALANCE_S, Action, Balancer
+from twinpool.protocol.cost import Targets
+from twinpool.protocol.messages import Role
+from twinpool.protocol.pools import Pool
+
+TARGETS, ATTAINMENT = Targets(2.0, 0.025), 0.95
+PERIOD_S, START_UP_S = 600.0, 20.0
+LEAST_PER_S, SWING = 5.0, 4.0
+LONG_PROMPT, LONG_ANSWER = (12000, 150), (3000, 1500)  # Mean prompt and answer lengths.
+FIRST = Split(2, 1)
+# A day's swing is squeezed into minutes, so the cool-down is shorter than the default.
+POOLS = {
+    Role.PREFILL: Pool(TARGETS.ttft_s, 0, 32, percentile=90, headroom=0.0, shrink_cooldown_s=20.0),
+    Role.DECODE: Pool(TARGETS.itl_s, 1, 32, percentile=90, headroom=0.0, shrink_cooldown_s=20.0),
+}
+JUDGED = 0.3, 0.75  # The part of the period in which fixed pools' misses count.
+
+
+class Balanced(NamedTuple):
+    attainment: float
+    gpu_seconds: float
+    most_gpus: int
+    actions: Counter[Action]
+
+
+def swinging_load(seed: int) -> list[TraceRequest]:
+    """Poisson arrivals, from trough to peak to trough, as long prompts give way to long answers."""
+    rng, trace, at_s = random.Random(seed), [], 0.0
+    while (at_s := at_s + rng.expovariate(LEAST_PER_S * SWING)) < PERIOD_S:
+        phase = at_s / PERIOD_S
+        if rng.random() * SWING < 1 + (SWING - 1) * math.sin(math.pi * phase) ** 2:
+            means = LONG_ANSWER if rng.random() < phase else LONG_PROMPT
+            prompt, answer = (round(mean * rng.uniform(0.5, 1.5)) for mean in means)
+            trace.append(TraceRequest(at_s, prompt, answer))
+    return trace
+
+
+def balanced(trace: Sequence[TraceRequest]) -> Balanced:
+    replay = Replay(trace, default_profile(), TARGETS, FIRST)
+    clock, launcher = replay.clock, SimLauncher(replay.world, START_UP_S, replay.add_worker)
+    balancer = Balancer(replay.cluster, POOLS, launcher, clock.now_s)
+    samples = []
+
+    def tick() -> None:
+        balancer.tick(clock.now_s)
+        if clock.now_s < PERIOD_S:
+            samples.append((launcher.gpu_seconds, launcher.gpus))
+        clock.after(BALANCE_S, replay.coordinator.deliver, tick)
+
+    clock.after(BALANCE_S, replay.coordinator.deliver, tick)
+    replay.run()
+    actions = Counter(each.action for each in balancer.decisions)
+    return Balanced(replay.attainment, samples[-1][0], max(gpus for _, gpus in samples), actions)
+
+
+def holds(trace: Sequence[TraceRequest], split: Split) -> bool:
+    """Only the peak is replayed, to save time. The rest counts as good, which flatters `split`."""
+    peak = [each for each in trace if JUDGED[0] < each.arrival_s / PERIOD_S < JUDGED[1]]
+    needed = 1 - (1 - ATTAINMENT) * len(trace) / len(peak)
+    replay = Replay(peak, default_profile(), TARGETS, split)
+    replay.run(attainment=needed)
+    return replay.attainment >= needed
+
+
+def best_split(trace: Sequence[TraceRequest], gpus: int) -> Split | None:
+    """Tries every split, colocated too, until one holds."""
+    likely_first = sorted(range(gpus), key=lambda prefill: abs(prefill - 0.4 * gpus))
+    splits = [Split(prefill, gpus - prefill) for prefill in likely_first]
+    with multiprocessing.Pool(min(gpus, os.cpu_count() or 1)) as processes:
+        for split, held in zip(splits, processes.imap(partial(holds, trace), splits), strict=True):
+            print(split, "holds" if held else "misses")
+            if held:
+                return split
+    return None
+
+
+def best_fixed(trace: Sequence[TraceRequest], gpus: int) -> Split:
+    """Searches from `gpus`, until every split of one GPU fewer has missed."""
+    best = best_split(trace, gpus)
+    if best:
+        while fewer := best_split(trace, best.gpus - 1):
+            best = fewer
+    while not best:
+        gpus += 1
+        best = best_split(trace, gpus)
+    return best
+
+
+def main(seed: int = 0) -> None:
+    logging.disable()
+    trace = swinging_load(seed)
+    moving = balanced(trace)
+    fixed = best_fixed(trace, math.ceil(moving.gpu_seconds / PERIOD_S / 0.8))
+    hours, fixed_hours = moving.gpu_seconds / 3600, fixed.gpus * PERIOD_S / 3600
+    print_table(
+        ("Simulated", "Most GPUs", "GPU-hours", "Attainment"),
+        [
+            ("Balanced", str(moving.most_gpus), f"{hours:.3f}", f"{moving.attainment:.1%}"),
+            ("Best fixed", str(fixed.gpus), f"{fixed_hours:.3f}", f"{ATTAINMENT:.0%} or more"),
+        ],
+    )
+    print(f"The balancer took {hours / fixed_hours:.0%} of the GPU-hours of fixed pools.")
+    print(", ".join(f"{action}: {count}" for action, count in moving.actions.items()))
+
+
+if __name__ == "__main__":
+    typer.run(main)
