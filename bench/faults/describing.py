@@ -1,0 +1,30 @@
+"""Messages in a few words, for the event log."""
+
+from twinpool.protocol.control import Heartbeat, Join, Peers, Welcome
+from twinpool.protocol.messages import Commands, Report, Submit
+
+
+def describe(thing: object) -> str:
+    match thing:
+        case None:
+            return "end of stream"
+        case Join() | Welcome():
+            return type(thing).__name__
+        case Peers():
+            return f"Peers {[card.id for card in thing.cards]}"
+        case Heartbeat():
+            links = [link.peer for link in thing.links if link.transport]
+            return f"Heartbeat {thing.role} links={links}" + " draining" * thing.draining
+        case Commands():
+            return " ".join([f"Commands #{thing.serial}", *map(describe, thing.commands)])
+        case Report():
+            tokens = [f"Token(attempt={each}, position={at})" for each, at, _ in thing.tokens]
+            head = f"Report #{thing.serial} held={thing.load.blocks_held}"
+            return " ".join([head, *tokens, *map(describe, thing.events)])
+        case Submit():
+            return (
+                f"Submit(attempt={thing.attempt}, request={thing.job.sampling.seed}, "
+                f"tokens={len(thing.tokens)}/{thing.job.max_len}, pull_from={thing.pull_from}, "
+                f"offer_from_block={thing.offer_from_block}, suspect={thing.suspect})"
+            )
+    return str(thing)
