@@ -63,6 +63,8 @@ class Cluster:
             return
         links, standing = worker.links, (worker.role, worker.state)
         worker.take_heartbeat(heartbeat)
+        if worker.role is not standing[0]:
+            log.info("worker %s is now a %s worker (%s)", worker.id, worker.role, worker.tenure)
         for link in worker.links.values():
             if link.warning and link != links.get(link.peer):
                 log.warning("worker %s, from worker %s: %s", worker.id, link.peer, link.warning)
@@ -115,5 +117,4 @@ class Cluster:
             for attempt in self.dispatcher.attempts.values()
         )
         for worker, change in stand_in_changes(self.roster, wanted):
-            log.info("worker %s changes to %s, as the decode pool needs", worker.id, change.role)
             self._outgoing.append((worker, change))

@@ -56,9 +56,10 @@ class Roster:
 
     def _linked(self, worker: WorkerView) -> bool:
         """Whether its pairs have made their test transfers, so that no request pays for one."""
+        if not all(card.id in worker.links for card in self.sources_for(worker)):
+            return False
         if worker.role is Role.DECODE:
-            sources = [each for each in self.workers.values() if each.role is Role.PREFILL]
-            return all(source.id in worker.links for source in sources)
+            return True
         readers = [each for each in self.workers.values() if each.role is Role.DECODE]
         links = [reader.links.get(worker.id) for reader in readers]
         return not links or (all(links) and any(link and link.transport for link in links))

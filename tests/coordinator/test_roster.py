@@ -34,6 +34,7 @@ def test_a_source_that_no_reader_can_reach_is_never_ready():
     roster = Roster(OURS)
     reader, source = (roster.add(join(role, role), 0) for role in (Role.DECODE, Role.PREFILL))
     reader.reports_seen = source.reports_seen = 1
+    source.take_heartbeat(Heartbeat(Role.PREFILL, COST, [LinkStatus("decode", "tcp", 1.0)]))
     states = []
     for links in ([], [LinkStatus("prefill", None)], [LinkStatus("prefill", "tcp", 1.0)]):
         reader.take_heartbeat(Heartbeat(Role.DECODE, COST, links))
