@@ -51,6 +51,7 @@ class Dispatcher:
         self._delivery = DeliveryMargin()
         self._attempt_ids = count(1)
         self._addressed: dict[WorkerView, None] = {}
+        self._longest = 0  # The roster's longest context at the last dispatch.
 
     def submit(self, prompts: list[list[Request]], arrived_s: float, now_s: float) -> None:
         """Take the choices of each of one client's prompts, or raise RequestError and take none."""
@@ -125,9 +126,10 @@ class Dispatcher:
         for request in self.queue.copy():
             if refusal := self._admission.overdue(request, now_s):
                 self._fail(request, refusal, now_s)
-            elif request.least_context <= self.roster.longest_context:
-                request.queued_s = now_s
-            elif now_s - request.queued_s >= self.settings.no_worker_wait_s:
+            elif (
+                request.least_context > self.roster.longest_context
+                and now_s - request.queued_s >= self.settings.no_worker_wait_s
+            ):
                 self._fail(request, RequestError(503, "no worker can serve the request"), now_s)
         self.dispatch(now_s)
 
@@ -139,6 +141,11 @@ class Dispatcher:
     def dispatch(self, now_s: float) -> None:
         """Strictly in order, so that small requests cannot keep memory from a large one."""
         index, longest = 0, self.roster.longest_context
+        if longest < self._longest:
+            for request in self.queue:
+                if request.least_context <= self._longest:
+                    request.queued_s = now_s  # Any wait for an able worker starts only now.
+        self._longest = longest
         while longest and index < len(self.queue):
             request = self.queue[index]
             if request.least_context > longest:
