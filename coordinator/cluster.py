@@ -56,7 +56,7 @@ class Cluster:
 
     def on_report(self, worker: WorkerView, report: Report, now_s: float) -> None:
         if worker in self.roster and not self.dispatcher.on_report(worker, report, now_s):
-            self.lose(worker, "one of its reports was lost", now_s)
+            self.lose(worker, "a message to or from it was lost", now_s)
 
     def on_heartbeat(self, worker: WorkerView, heartbeat: Heartbeat, now_s: float) -> None:
         if worker not in self.roster:

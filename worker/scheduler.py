@@ -70,9 +70,14 @@ class Scheduler:
         self.clients.remove(client)
 
     def handle(self, client: Client, message: Commands, now_s: float) -> bool:
-        """False if an earlier message was lost, after which the session must end."""
-        if message.serial != client.commands_seen + 1:
+        """False if the message repeats an earlier one, after which the session must end."""
+        if message.serial <= client.commands_seen:
             return False
+        if message.serial > client.commands_seen + 1:
+            # One was lost. Hanging up would look like a crash, and be blamed on the requests
+            # here, so answer with a gap, which makes the coordinator end the session.
+            client.reports_sent += 1
+            return True
         client.commands_seen = message.serial
         for command in message.commands:
             self._obey(client, command, now_s)
