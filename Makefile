@@ -8,7 +8,7 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_NEEDS := aiohttp cryptography fastapi grpc_health httptools msgspec nixl_cu13 openai pytest uvicorn zmq
 FROM_SOURCE := PYTHONPATH=$(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(GPU_PYTHON) -P
 
-.PHONY: serve test lint install cpu-bench gpu-ready gpu-check gpu-bench
+.PHONY: serve test lint install cpu-bench soak gpu-ready gpu-check gpu-bench
 
 serve: $(VENV)/serving
 	exec $(BIN)/twinpool serve $(MODEL) $(FLAGS)
@@ -29,7 +29,11 @@ cpu-bench: $(VENV)/serving
 	$(BIN)/python -P -m twinpool.bench.host
 	$(BIN)/python -P -m twinpool.bench.streaming
 	$(BIN)/python -P -m twinpool.bench.hand_off
+	$(BIN)/python -P -m twinpool.bench.failover
 	$(BIN)/twinpool bench step --device cpu
+
+soak: $(VENV)/serving
+	$(BIN)/python -P -m twinpool.bench.soak $(FLAGS)
 
 gpu-ready:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU")'

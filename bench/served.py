@@ -3,18 +3,34 @@
 import asyncio
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from twinpool.protocol.checkpoint import open_checkpoint, read_json
 from twinpool.protocol.errors import SetupError
+from twinpool.protocol.settings import ModelSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def shrunken_model(folder: Path, **changes: int) -> str:
+    """The default model's real tokenizer, over a config too small to cost anything."""
+    source = open_checkpoint(ModelSettings(DEFAULT_MODEL), weights=False).folder
+    for path in source.glob("*token*"):
+        shutil.copy(path, folder)
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = read_json(source / "config.json") | heads | sizes | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import random
-import shutil
 import tempfile
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +11,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from twinpool.bench.served import DEFAULT_MODEL, ready_url, running, stream_all, workers
+from twinpool.bench.served import ready_url, running, shrunken_model, stream_all, workers
 from twinpool.decode_worker.policy import DecodePolicy
 from twinpool.engine.engine import Engine
 from twinpool.engine.plan import Step, StepResult
@@ -20,7 +19,7 @@ from twinpool.engine.warm_up import warm_up
 from twinpool.kv_transfer.endpoint import Door
 from twinpool.kv_transfer.probe import PROBE_AREA_BYTES
 from twinpool.prefill_worker.policy import PrefillPolicy
-from twinpool.protocol.checkpoint import open_checkpoint, read_json
+from twinpool.protocol.checkpoint import open_checkpoint
 from twinpool.protocol.messages import Role
 from twinpool.protocol.network import listen
 from twinpool.protocol.settings import (
@@ -65,18 +64,6 @@ def fake_worker(model: str, control: str) -> None:
     scheduler = Scheduler(resources, fitter.profile, PrefillPolicy, DecodePolicy)
     door = Door(str(os.getpid()), settings.transfer)
     StepLoop(settings, engine, fitter, scheduler, door, Health()).run()
-
-
-def shrunken_model(folder: Path) -> str:
-    """The default model's real tokenizer, over a config too small to cost anything."""
-    source = open_checkpoint(ModelSettings(DEFAULT_MODEL), weights=False).folder
-    for path in source.glob("*token*"):
-        shutil.copy(path, folder)
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    config = read_json(source / "config.json") | heads | sizes
-    (folder / "config.json").write_bytes(msgspec.json.encode(config))
-    return str(folder)
 
 
 def cpu_seconds(pid: int) -> float:

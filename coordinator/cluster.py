@@ -46,8 +46,10 @@ class Cluster:
 
     def lose(self, worker: WorkerView, why: str, now_s: float) -> None:
         if worker in self.roster:
-            log.warning("lost %s worker %s: %s", worker.role, worker.id, why)
-            died = why == CLOSED and worker.state is not WorkerState.DRAINING
+            drained = worker.state is WorkerState.DRAINING
+            died = why == CLOSED and not drained
+            level = logging.INFO if drained else logging.WARNING
+            log.log(level, "%s worker %s has left: %s", worker.role, worker.id, why)
             self._outgoing.append((worker, None))
             self.dispatcher.on_worker_lost(
                 worker, Cause.WORKER_DIED if died else Cause.WORKER_LOST, now_s

@@ -6,6 +6,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+torch.set_num_threads(1)  # Its threads collapse when they share cores with a cluster.
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -93,6 +93,7 @@ def _describe(worker: WorkerView) -> dict[str, Any]:
         "blocks_quarantined": load.blocks_quarantined,
         "leases": load.leases,
         "pulls": load.pulls,
+        "rows": load.rows,
         "requests": worker.capacity.rows - load.free_rows,
         **asdict(load.counters),
         "cost_model_error": worker.cost.error,

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import openai
 
+from tests.support import sabotage
+
 ROOT = Path(__file__).parents[2]
 TWINPOOL = [sys.executable, "-P", "-m", "twinpool"]
 PRELOADED = [
@@ -109,6 +111,8 @@ def _run_command(arguments, log_path, env):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update(env)
+    if "SABOTAGE_STEP_S" in env:
+        sabotage.install()
     sys.argv = ["twinpool", *arguments]
     main()
 
