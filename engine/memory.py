@@ -43,9 +43,9 @@ def _working_bytes(config: ModelConfig, rows: int, tokens: int, max_len: int, it
     activations = tokens * widest * itemsize
     logits = rows * config.vocab_size * (itemsize + 4)
     tables = rows * config.vocab_size * 4 + max_len * config.head_dim * 4
-    attention_and_cublas = 192 << 20
+    scratch = 256 << 20  # Attention's, cuBLAS's, and the staging of a transfer or two.
     # The graphs' pool and the eager run before each capture hold a set each.
-    return 2 * (activations + logits) + tables + attention_and_cublas
+    return 2 * (activations + logits) + tables + scratch
 
 
 def allocate_pool(blocks: int, shape: tuple[int, ...], like: Tensor) -> Tensor:
