@@ -16,8 +16,9 @@ from twinpool.coordinator.admission import Admission
 from twinpool.coordinator.delivery import DeliveryMargin
 from twinpool.coordinator.request import Attempt, Finish, Request, RequestError
 from twinpool.coordinator.roster import Roster
-from twinpool.coordinator.router import Route, Router
+from twinpool.coordinator.router import Router
 from twinpool.coordinator.stats import Stats
+from twinpool.coordinator.terms import Route
 from twinpool.coordinator.view import WorkerView
 from twinpool.protocol.cost import OVERTAKE_FACTOR
 from twinpool.protocol.hashing import extend_hashes, reusable_blocks

@@ -76,8 +76,11 @@ class CostProfile(Struct, frozen=True):
         """The most tokens from `start` that fit in a step which already holds `beside`."""
         low, high = 0, min(most, self.buckets[-1] - beside.tokens)
         middle = high  # Most chunks fit whole.
+        # `step_s`, with what does not depend on the chunk taken out of the loop.
+        budget_s -= self.step_s(beside.with_chunk(start, 0)) - self._tokens_s(beside.tokens)
         while low < high:
-            if self.step_s(beside.with_chunk(start, middle)) <= budget_s:
+            attention_s = middle * (start + middle // 2) * self.attention_s
+            if self._tokens_s(beside.tokens + middle) + attention_s <= budget_s:
                 low = middle
             else:
                 high = middle - 1
@@ -101,4 +104,5 @@ class CostProfile(Struct, frozen=True):
 
 
 def tightest(*targets_s: float | None) -> float | None:
-    return min((each for each in targets_s if each is not None), default=None)
+    stated_s = [each for each in targets_s if each is not None]
+    return min(stated_s) if stated_s else None
