@@ -6,23 +6,22 @@ from twinpool.bench.tables import print_table
 
 
 def print_plan(plan: Plan) -> None:
-    window, alone, balanced = plan.window, plan.colocated, plan.balanced
-    split, whole = Split(plan.prefill, plan.decode), window.requests == plan.requests
+    alone, balanced = plan.colocated, plan.balanced
+    split, whole = Split(plan.prefill, plan.decode), plan.windows[0].requests == plan.requests
     print(f"Simulated with a {plan.profile_origin} profile: {plan.profile}")
     print(
         f"{plan.requests:,} requests, TTFT {plan.targets.ttft_s:g} s, "
         f"ITL {plan.targets.itl_s * 1e3:g} ms"
     )
-    figures = f"{window.attainment:.1%}", f"{plan.attainment:.1%}", f"{plan.gpu_hours:.2f}"
-    rows = [(str(split), str(plan.gpus), *figures)]
+    rows = [(str(split), str(plan.gpus), f"{plan.attainment:.1%}", f"{plan.gpu_hours:.2f}")]
     if alone and plan.prefill:
-        share, hours = f"{alone.attainment:.1%}", plan.gpu_hours * alone.gpus / plan.gpus
-        name = str(Split(0, alone.gpus))
-        rows.append((name, str(alone.gpus), share, share if whole else "", f"{hours:.2f}"))
+        name = str(Split(0, alone.gpus)) + ("" if whole else " (busiest window only)")
+        hours = plan.gpu_hours * alone.gpus / plan.gpus
+        rows.append((name, str(alone.gpus), f"{alone.attainment:.1%}", f"{hours:.2f}"))
     if balanced:
         share, hours = f"{balanced.attainment:.1%}", balanced.gpu_hours
-        rows.append(("with the balancer", f"up to {balanced.most_gpus}", "", share, f"{hours:.2f}"))
-    print_table(("Cluster", "GPUs", "Busiest window", "Whole trace", "GPU-hours"), rows)
+        rows.append(("with the balancer", f"up to {balanced.most_gpus}", share, f"{hours:.2f}"))
+    print_table(("Cluster", "GPUs", "Attainment", "GPU-hours"), rows)
     if not alone:
         print("No colocated cluster reaches the attainment.")
     elif alone.wins:

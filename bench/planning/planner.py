@@ -1,4 +1,4 @@
-"""Sizes a cluster on a trace's busiest window, and checks the answer on the whole trace."""
+"""Sizes a cluster on a trace's busiest windows, and checks the answer on the whole trace."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from twinpool.bench.planning.balanced import Balanced
 from twinpool.bench.planning.limits import explained, hopeless
-from twinpool.bench.planning.search import Search
-from twinpool.bench.planning.window import busiest_window
+from twinpool.bench.planning.search import Search, Trial
+from twinpool.bench.planning.window import busiest_windows
 from twinpool.bench.simulation.replay import Split
 from twinpool.bench.traces import TraceRequest
 from twinpool.protocol.cost import Targets
@@ -22,12 +22,14 @@ class Window(Struct):
     start_s: float
     end_s: float
     requests: int
-    attainment: float
+
+    def __str__(self) -> str:
+        return f"{self.requests:,} requests, from {self.start_s:,.0f} s to {self.end_s:,.0f} s"
 
 
 class Colocated(Struct):
     gpus: int
-    attainment: float  # In the window.
+    attainment: float  # In its worse window.
     wins: bool
 
 
@@ -44,7 +46,7 @@ class Plan(Struct, kw_only=True):
     targets: Targets
     profile: str
     profile_origin: Origin
-    window: Window
+    windows: list[Window]
     colocated: Colocated | None
     balanced: Balanced | None = None
 
@@ -61,14 +63,15 @@ def make_plan(
     causes = hopeless(trace, profile, targets)
     if causes.count(None) / len(trace) < goal:
         raise SetupError(f"{unreachable}: even on idle workers, {explained(causes)}")
-    part = busiest_window(trace, profile.cost, targets.ttft_s)
-    window = trace[part]
-    # The window may hold more than its share of hopeless requests, which no size would cure.
-    possible = causes[part].count(None) / len(window) * len(trace) / causes.count(None)
-    search = Search(window, profile, targets, goal * min(possible, 1.0), most_gpus, say)
-
-    start_s, end_s = window[0].arrival_s, window[-1].arrival_s
-    say(f"Searching on {len(window):,} requests, from {start_s:,.0f} s to {end_s:,.0f} s")
+    trials, windows = [], []
+    for part in busiest_windows(trace, profile.cost, targets.ttft_s):
+        run = trace[part]
+        # A window may hold more than its share of hopeless requests, which no size would cure.
+        possible = causes[part].count(None) / len(run) / (causes.count(None) / len(trace))
+        trials.append(Trial(run, goal * min(possible, 1.0)))
+        windows.append(Window(run[0].arrival_s, run[-1].arrival_s, len(run)))
+        say(f"Searching on {windows[-1]}")
+    search = Search(trials, profile, targets, most_gpus, say)
     guess = search.guess()
     split = search.smallest(guess) if most_gpus > 1 else None
     alone = search.smallest(Split(0, (split or guess).gpus))
@@ -76,12 +79,13 @@ def make_plan(
         raise SetupError(f"{unreachable}: {search.obstacle}")
 
     whole = search
-    if len(window) < len(trace):
+    if windows[0].requests < len(trace):
         say(f"Checking on all {len(trace):,} requests")
-        whole = Search(trace, profile, targets, goal, most_gpus, say)
+        whole = Search([Trial(trace, goal)], profile, targets, most_gpus, say)
     if not (answer := whole.grown(found, LAST_GROWTH)):
         raise SetupError(f"{unreachable}: {whole.obstacle}")
-    search.holds(answer)
+    if answer != found:
+        answer = whole.shrunk(answer)
     wins = bool(alone and (not split or alone.gpus < split.gpus))
     return Plan(
         prefill=answer.prefill,
@@ -93,6 +97,6 @@ def make_plan(
         targets=targets,
         profile=profile.description,
         profile_origin=profile.origin,
-        window=Window(start_s, end_s, len(window), search.attainment[answer]),
+        windows=windows,
         colocated=Colocated(alone.gpus, search.attainment[alone], wins) if alone else None,
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from twinpool.bench.planning.window import decode_work_s, prefill_work_s
 from twinpool.bench.simulation.outcome import Outcome
@@ -14,31 +15,36 @@ from twinpool.protocol.profile_file import ProfileFile
 GROWTH = 1.4
 
 
+class Trial(NamedTuple):
+    trace: Sequence[TraceRequest]
+    goal: float
+
+
 class Search:
-    """It takes more workers never to do worse, which spares most replays."""
+    """A cluster must pass every trial. It takes more workers never to do worse."""
 
     def __init__(
         self,
-        trace: Sequence[TraceRequest],
+        trials: list[Trial],
         profile: ProfileFile,
         targets: Targets,
-        goal: float,
         most_gpus: int,
         say: Callable[[str], None],
     ) -> None:
-        self._trace, self._profile, self._targets = trace, profile, targets
-        self._goal, self._most_gpus, self._say = goal, most_gpus, say
-        self.attainment: dict[Split, float] = {}  # For one that fails, only a ceiling.
+        self._trials, self._profile, self._targets = trials, profile, targets
+        self._most_gpus, self._say = most_gpus, say
+        self.attainment: dict[Split, float] = {}  # In its worst trial, for each that holds.
         self.obstacle = ""  # Why `grown` last gave up.
         self._misses: dict[Split, str] = {}
         self._unused: dict[Split, set[Role]] = {}  # The pools in which a worker never ran a step.
 
     def guess(self) -> Split:
         """From the mean work alone."""
-        trace, cost, targets = self._trace, self._profile.cost, self._targets
-        span_s = trace[-1].arrival_s - trace[0].arrival_s + targets.ttft_s
-        prefill = sum(prefill_work_s(each, cost) for each in trace) / span_s
-        decode = sum(decode_work_s(each, cost) for each in trace) / span_s
+        cost, targets, prefill, decode = self._profile.cost, self._targets, 0.0, 0.0
+        for trace, _ in self._trials:
+            span_s = trace[-1].arrival_s - trace[0].arrival_s + targets.ttft_s
+            prefill = max(prefill, sum(prefill_work_s(each, cost) for each in trace) / span_s)
+            decode = max(decode, sum(decode_work_s(each, cost) for each in trace) / span_s)
         decode /= max(1 - cost.bucket_s[0] / targets.itl_s, 0.1)
         return self._capped(Split(math.ceil(prefill), max(1, math.ceil(decode))))
 
@@ -47,7 +53,7 @@ class Search:
             if any(_within(split, failed) for failed in self._misses):
                 return False
             self._replay(split)
-        return self.attainment[split] >= self._goal
+        return split in self.attainment
 
     def grown(self, split: Split, factor: float = GROWTH) -> Split | None:
         """The first cluster that holds, going up from `split`. A colocated one stays colocated."""
@@ -95,13 +101,19 @@ class Search:
         return Split(prefill, self._most_gpus - prefill)
 
     def _replay(self, split: Split) -> None:
-        replay = Replay(self._trace, self._profile, self._targets, split)
-        outcomes = replay.run(attainment=self._goal)
-        self.attainment[split] = replay.attainment
-        if replay.attainment >= self._goal:
-            self._say(f"  {split}: {replay.attainment:.1%}")
-            return
-        self._misses[split] = _misses(outcomes, self._targets)
+        worst = 1.0
+        for trace, goal in self._trials:
+            replay = Replay(trace, self._profile, self._targets, split)
+            replay.run(attainment=goal)
+            if replay.attainment < goal:
+                self._note_failure(split, replay)
+                return
+            worst = min(worst, replay.attainment)
+        self.attainment[split] = worst
+        self._say(f"  {split}: {worst:.1%}")
+
+    def _note_failure(self, split: Split, replay: Replay) -> None:
+        self._misses[split] = _misses(replay.outcomes, self._targets)
         self._unused[split] = {
             worker.standing.role
             for worker in replay.workers

@@ -1,12 +1,12 @@
 """Cuts a trace down to what decides a cluster's size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from twinpool.bench.traces import TraceRequest
 from twinpool.protocol.cost import CostProfile
 
-LEAST_REQUESTS, MOST_REQUESTS = 1000, 4000
+LEAST_REQUESTS, MOST_REQUESTS = 1000, 3000
 # In a shorter window, queues could swallow an overload that a longer one would show.
 LEAST_TTFT_TARGETS = 15
 
@@ -29,17 +29,22 @@ def decode_work_s(request: TraceRequest, cost: CostProfile) -> float:
     return request.output_tokens * (cost.row_s + context * cost.context_s)
 
 
-def busiest_window(trace: Sequence[TraceRequest], cost: CostProfile, ttft_s: float) -> slice:
-    """The run of requests that brings the most work per second. A short trace is kept whole."""
+def busiest_windows(trace: Sequence[TraceRequest], cost: CostProfile, ttft_s: float) -> list[slice]:
+    """The runs of requests that bring each pool the most work a second, or a short trace whole."""
     rate = len(trace) / max(trace[-1].arrival_s - trace[0].arrival_s, 1e-9)
     count = int(min(max(LEAST_REQUESTS, rate * LEAST_TTFT_TARGETS * ttft_s), MOST_REQUESTS))
     if 2 * count > len(trace):
-        return slice(0, len(trace))
-    work_s = [0.0, *accumulate(prefill_work_s(r, cost) + decode_work_s(r, cost) for r in trace)]
+        return [slice(0, len(trace))]
 
-    def load(first: int) -> float:
-        span_s = trace[first + count - 1].arrival_s - trace[first].arrival_s
-        return (work_s[first + count] - work_s[first]) / (span_s + ttft_s)
+    def busiest(work_of: Callable[[TraceRequest, CostProfile], float]) -> int:
+        work_s = [0.0, *accumulate(work_of(each, cost) for each in trace)]
 
-    first = max(range(len(trace) - count + 1), key=load)
-    return slice(first, first + count)
+        def load(first: int) -> float:
+            span_s = trace[first + count - 1].arrival_s - trace[first].arrival_s
+            return (work_s[first + count] - work_s[first]) / (span_s + ttft_s)
+
+        return max(range(len(trace) - count + 1), key=load)
+
+    prefill, decode = busiest(prefill_work_s), busiest(decode_work_s)
+    firsts = [prefill] if abs(prefill - decode) < count / 2 else [prefill, decode]
+    return [slice(first, first + count) for first in firsts]

@@ -107,6 +107,7 @@ class SimWorker(Process):
         self.world, self.standing = world, Standing(role)
         self.card = PeerCard(f"w{len(world.workers)}", "simulated", 0)
         self.model = world.new_model(world.capacity)
+        self.cost = world.cost  # What steps really take, whatever the scheduler believes.
         self.scheduler = self._new_scheduler(Resources(world.capacity, world.transfer_timeout_s))
         self.sessions: dict[Client, Session] = {}
         self._device_free_s = self._link_free_s = self._wake_s = self.clock.now_s
@@ -149,7 +150,7 @@ class SimWorker(Process):
     def _launch(self) -> None:
         scheduler, now_s = self.scheduler, self.clock.now_s
         while (launch_s := scheduler.next_launch_s()) <= now_s and (step := scheduler.plan(now_s)):
-            seconds = self.world.cost.step_s(scheduler.in_flight[-1].work)
+            seconds = self.cost.step_s(scheduler.in_flight[-1].work)
             self._device_free_s = max(now_s, self._device_free_s) + seconds
             self.clock.at(self._device_free_s, self.deliver, self._complete, step)
         if now_s < launch_s < self._device_free_s and launch_s != self._wake_s:

@@ -1,7 +1,7 @@
 """What one replayed request's client saw."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 
 from twinpool.bench.simulation.clock import Clock
 from twinpool.coordinator.request import Finish, RequestError
@@ -11,9 +11,19 @@ from twinpool.protocol.cost import Targets
 STALL_FACTOR = 4
 
 
+@dataclass(slots=True)
+class Tally:
+    """A miss is counted as soon as it is certain, so that a hopeless replay can stop early."""
+
+    targets: Targets
+    ended: int = 0
+    bad: int = 0
+
+
 class Outcome:
-    def __init__(self, clock: Clock, on_end: Callable[["Outcome"], None]) -> None:
-        self._clock, self._on_end = clock, on_end
+    def __init__(self, clock: Clock, tally: Tally) -> None:
+        self._clock, self._tally = clock, tally
+        self.good = True  # Until it misses a target, or is refused.
         self.arrival_s = self._last_s = clock.now_s
         self.ttft_s = math.inf
         self.gaps_s: list[float] = []
@@ -23,12 +33,14 @@ class Outcome:
         now_s = self._clock.now_s
         if self.ttft_s == math.inf:
             self.ttft_s = now_s - self.arrival_s
+            self._judge(self.ttft_s <= self._tally.targets.ttft_s)
         else:
             self.gaps_s.append(now_s - self._last_s)
         self._last_s = now_s
         if finish:
             self.served = True
-            self._on_end(self)
+            self._tally.ended += 1
+            self._judge(self.holds_itl(self._tally.targets.itl_s))
         return False
 
     def on_run(self, first_gap_s: float, later_gaps_s: list[float], last_s: float) -> None:
@@ -38,7 +50,8 @@ class Outcome:
 
     def on_error(self, error: RequestError) -> None:
         self.refused = True
-        self._on_end(self)
+        self._tally.ended += 1
+        self._judge(False)
 
     def holds_itl(self, itl_s: float) -> bool:
         worst_s = max(self.gaps_s, default=0.0)
@@ -47,5 +60,7 @@ class Outcome:
         late = len([gap_s for gap_s in self.gaps_s if gap_s > itl_s])
         return late <= max(1, len(self.gaps_s) // 100) and worst_s <= STALL_FACTOR * itl_s
 
-    def good(self, targets: Targets) -> bool:
-        return self.served and self.ttft_s <= targets.ttft_s and self.holds_itl(targets.itl_s)
+    def _judge(self, inside: bool) -> None:
+        if self.good and not inside:
+            self.good = False
+            self._tally.bad += 1

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from twinpool.bench.simulation.fast_nodes import FastCoordinator, FastWorker
 from twinpool.bench.simulation.model import BlankModel
 from twinpool.bench.simulation.nodes import World
-from twinpool.bench.simulation.outcome import Outcome
+from twinpool.bench.simulation.outcome import Outcome, Tally
 from twinpool.bench.traces import PREFIX_TOKENS, TraceRequest
 from twinpool.coordinator.cluster import TICK_S
 from twinpool.coordinator.request import Request, RequestError
@@ -62,7 +62,7 @@ class Replay:
         self.cluster = self.coordinator.cluster
         self.workers: list[FastWorker] = []
         self.outcomes: list[Outcome] = []
-        self.ended = self.bad = 0
+        self._tally = Tally(targets)
         for role in [Role.PREFILL] * split.prefill + [Role.DECODE] * split.decode:
             self.add_worker(role)
         self.clock.at(trace[0].arrival_s, self._arrive)
@@ -76,7 +76,7 @@ class Replay:
         self, on_tick: Callable[[float], None] | None = None, attainment: float = 0.0
     ) -> list[Outcome]:
         """`on_tick` gets the time every TICK_S. It stops once `attainment` is out of reach."""
-        while self.ended < len(self.trace) and self.attainment >= attainment:
+        while self._tally.ended < len(self.trace) and self.attainment >= attainment:
             self.clock.run(self.clock.now_s + TICK_S)
             self.cluster.dispatcher.tick(self.clock.now_s)
             if on_tick:
@@ -87,11 +87,11 @@ class Replay:
     @property
     def attainment(self) -> float:
         """The share of good requests. Until the replay ends, the most that it can still be."""
-        return (len(self.trace) - self.bad) / len(self.trace)
+        return (len(self.trace) - self._tally.bad) / len(self.trace)
 
     def _arrive(self) -> None:
         index, now_s, dispatcher = len(self.outcomes), self.clock.now_s, self.cluster.dispatcher
-        entry, outcome = self.trace[index], Outcome(self.clock, self._on_end)
+        entry, outcome = self.trace[index], Outcome(self.clock, self._tally)
         self.outcomes.append(outcome)
         job = Job(entry.prompt_tokens, entry.prompt_tokens + entry.output_tokens)
         try:
@@ -106,10 +106,6 @@ class Replay:
         self.coordinator.settle()
         if index + 1 < len(self.trace):
             self.clock.at(self.trace[index + 1].arrival_s, self._arrive)
-
-    def _on_end(self, outcome: Outcome) -> None:
-        self.ended += 1
-        self.bad += not outcome.good(self.targets)
 
 
 def _coarsened(capacity: Capacity, trace: Sequence[TraceRequest]) -> Capacity:

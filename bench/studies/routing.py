@@ -6,12 +6,13 @@ import time
 
 from twinpool.bench.planning.h100 import default_profile
 from twinpool.bench.simulation.clock import Clock
-from twinpool.bench.simulation.outcome import Outcome
+from twinpool.bench.simulation.outcome import Outcome, Tally
 from twinpool.bench.tables import print_table
 from twinpool.coordinator.request import Request
 from twinpool.coordinator.roster import Roster
 from twinpool.coordinator.router import Router
 from twinpool.protocol.control import Fingerprint, Heartbeat, Join, LinkStatus, PeerCard
+from twinpool.protocol.cost import Targets
 from twinpool.protocol.hashing import BlockHash
 from twinpool.protocol.messages import PROTOCOL_VERSION, Job, Load, QueuedPrompt, Report, Role
 from twinpool.protocol.settings import LocalPrefill
@@ -47,7 +48,9 @@ def decisions_s(router: Router, prefixes: list[list[BlockHash]], rng: random.Ran
     for _ in range(DECISIONS):
         prefix = rng.choice(prefixes)
         hashes = prefix + _hashes(PROMPT_BLOCKS - len(prefix), rng)
-        request = Request(job, tokens, hashes, Outcome(Clock(), print), 2.0, 0.025, due_s=2.0)
+        request = Request(
+            job, tokens, hashes, Outcome(Clock(), Tally(Targets(2.0, 0.025))), 2.0, 0.025, due_s=2.0
+        )
         request.rank_s = request.due_s
         started_s = time.perf_counter()
         route = router.route(request, 0.0)
@@ -65,12 +68,15 @@ def main() -> None:
     system = _hashes(SHARED_BLOCKS, rng)
     talks = [_hashes(SHARED_BLOCKS, rng) for _ in range(WORKERS // 2)]
     roster = loaded_roster([system + talks[number // 2] for number in range(WORKERS)], rng)
-    router, rows = Router(roster, LocalPrefill.AUTO), []
+    rows = []
     for name, prefixes in (
         ("nothing cached", [[]]),
         ("a system prompt that every worker holds", [system]),
         ("that, and a conversation that one pair holds", [system + talk[:-4] for talk in talks]),
     ):
+        router = Router(roster, LocalPrefill.AUTO)
+        for pair, talk in enumerate(talks):
+            router.affinity.note(system + talk, (f"w{2 * pair}", f"w{2 * pair + 1}"))
         cuts_s = statistics.quantiles(decisions_s(router, prefixes, rng), n=10)
         rows.append((name, f"{cuts_s[4] * 1e6:.0f}", f"{cuts_s[8] * 1e6:.0f}"))
     print_table((f"A 4,096-token prompt, {WORKERS} workers", "median µs", "p90 µs"), rows)
