@@ -2,12 +2,12 @@
 
 import logging
 import math
-import multiprocessing
-import os
 import random
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import typer
@@ -78,19 +78,19 @@ def holds(trace: Sequence[TraceRequest], split: Split) -> bool:
     needed = 1 - (1 - ATTAINMENT) * len(trace) / len(peak)
     replay = Replay(peak, default_profile(), TARGETS, split)
     replay.run(attainment=needed)
-    return replay.attainment >= needed
+    held = replay.attainment >= needed
+    print(split, "holds" if held else "misses", flush=True)
+    return held
 
 
 def best_split(trace: Sequence[TraceRequest], gpus: int) -> Split | None:
     """Tries every split, colocated too, until one holds."""
     likely_first = sorted(range(gpus), key=lambda prefill: abs(prefill - 0.4 * gpus))
     splits = [Split(prefill, gpus - prefill) for prefill in likely_first]
-    with multiprocessing.Pool(min(gpus, os.cpu_count() or 1)) as processes:
-        for split, held in zip(splits, processes.imap(partial(holds, trace), splits), strict=True):
-            print(split, "holds" if held else "misses")
-            if held:
-                return split
-    return None
+    if holds(trace, splits[0]):
+        return splits[0]
+    with ProcessPoolExecutor(initializer=logging.disable) as processes:
+        return next(compress(splits[1:], processes.map(partial(holds, trace), splits[1:])), None)
 
 
 def best_fixed(trace: Sequence[TraceRequest], gpus: int) -> Split:
