@@ -40,8 +40,12 @@ class Communicator:
             self._post_and_wait(self._group, [first], 0, START_S)  # NCCL connects at first use.
 
         joining = in_background("kv-nccl", join)
-        self._relay(store, joining)
-        self._finish(joining)
+        try:
+            self._relay(store, joining)
+        except Exception:
+            # The group may not exist yet, and then the caller's close has nothing to abort.
+            joining.add_done_callback(lambda _: self.close())
+            raise
 
     def move(self, tensors: list[Tensor], number: int) -> None:
         """Send if this is the source, else receive. After an error the caller must close."""

@@ -1,0 +1,28 @@
+"""A process group must not outlive a connection that ends while the group is being made."""
+
+import socket
+import threading
+from contextlib import closing
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from tests.kv_transfer.peers import eventually
+from twinpool.kv_transfer.communicator import READER, Communicator
+from twinpool.kv_transfer.transport import Channel, TransferError
+
+
+def test_group_made_after_the_peer_left_is_aborted():
+    may_finish, group = threading.Event(), Mock()
+    groups = Mock(create=lambda *_: may_finish.wait() and group)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        channel = Channel(socket.create_connection(listener.getsockname()))
+        listener.accept()[0].close()
+    with closing(channel):
+        communicator = Communicator(groups, channel, READER, torch.device("cpu"), 1.0)
+        with pytest.raises((TransferError, OSError)), closing(communicator):
+            communicator.connect("127.0.0.1")
+    may_finish.set()
+    eventually(lambda: groups.abort.called)
+    groups.abort.assert_called_once_with(group)
