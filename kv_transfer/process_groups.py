@@ -24,6 +24,8 @@ NCCL_DEFAULTS = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    # After an error the watchdog sleeps four times this, and freeing the group waits for it.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(int(START_S)),
     "NCCL_RAS_ENABLE": "0",  # Its diagnostics listen on a fixed port.
 }
