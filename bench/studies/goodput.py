@@ -65,8 +65,10 @@ class Contest:
         return climb(range(1, GPUS), guess, lambda count, rung: self.holds(count, None, rung), 0)
 
     def best_chunk(self, rung: int) -> tuple[int, int]:
-        cost = self.profile.cost
-        guess = cost.largest_chunk(Work(), 0, CHUNKS[-1], self.targets.itl_s * 0.65)
+        # A fixed chunk must suit a long prompt's end, with room left for the decoding rows.
+        depth = sorted(each.prompt_tokens for each in self.trace)[len(self.trace) * 9 // 10]
+        budget_s = 0.8 * self.targets.itl_s
+        guess = self.profile.cost.largest_chunk(Work(), depth, CHUNKS[-1], budget_s)
         return climb(CHUNKS, guess, partial(self.holds, 0), rung)
 
 

@@ -69,11 +69,12 @@ def main() -> None:
     talks = [_hashes(SHARED_BLOCKS, rng) for _ in range(WORKERS // 2)]
     roster = loaded_roster([system + talks[number // 2] for number in range(WORKERS)], rng)
     rows = []
-    for name, prefixes in (
+    cases: list[tuple[str, list[list[BlockHash]]]] = [
         ("nothing cached", [[]]),
         ("a system prompt that every worker holds", [system]),
         ("that, and a conversation that one pair holds", [system + talk[:-4] for talk in talks]),
-    ):
+    ]
+    for name, prefixes in cases:
         router = Router(roster, LocalPrefill.AUTO)
         for pair, talk in enumerate(talks):
             router.affinity.note(system + talk, (f"w{2 * pair}", f"w{2 * pair + 1}"))
