@@ -15,6 +15,8 @@ from twinpool.coordinator.view import WorkerView
 
 # A variance takes more samples than a mean to settle.
 HISTORY_WINDOWS = 4
+# The workers' figure is the noisier, so it is used only when it is this multiple of our own.
+SHARED = 1.15
 
 
 class Demand(NamedTuple):
@@ -65,7 +67,7 @@ class Meter:
 
         # The first seconds are too few to buy workers on.
         seconds, rows = max(total("seconds"), window_s / 2), max(total("rows"), 1)
-        work = max("offered_s", "seen_s", key=total)
+        work = "seen_s" if total("seen_s") > SHARED * total("offered_s") else "offered_s"
         series = [getattr(each, work) for each in self._intervals]
         # Differences between neighbours, so that a trend does not pass for bursts.
         variance = sum((b - a) ** 2 for a, b in pairwise(series)) / 2
