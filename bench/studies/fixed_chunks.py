@@ -25,9 +25,15 @@ class FixedChunks(PromptQueue):
         self._capped = replace(cost, buckets=cost.buckets[:count], bucket_s=cost.bucket_s[:count])
 
     def fill(
-        self, step: Step, work: Work, cost: CostProfile, budget_s: float, now_s: float
+        self,
+        step: Step,
+        work: Work,
+        cost: CostProfile,
+        budget_s: float,
+        now_s: float,
+        cohort: Sequence | None,
     ) -> tuple[Work, list[Sequence]]:
-        return super().fill(step, work, self._capped, math.inf, now_s)
+        return super().fill(step, work, self._capped, math.inf, now_s, cohort)
 
 
 class FixedChunkWorker(FastWorker):
