@@ -1,12 +1,24 @@
-"""How much of a transfer is left for the decode worker to wait for after the last chunk."""
+"""How much of a transfer is left for the decode worker to wait for after the last chunk.
+
+Then, with the links still up, what an idle worker costs.
+"""
 
 import random
+import time
 
 import uvloop
 
-from twinpool.bench.served import DEFAULT_MODEL, ready_url, running, stream_all, workers
+from twinpool.bench.served import (
+    DEFAULT_MODEL,
+    cpu_seconds,
+    ready_url,
+    running,
+    stream_all,
+    workers,
+)
 
 CHUNK, CHUNKS, PROMPTS = 128, 8, 4
+IDLE_S = 5
 
 
 def main() -> None:
@@ -16,6 +28,10 @@ def main() -> None:
         for _ in range(PROMPTS):
             uvloop.run(stream_all(url, [random.choices(range(1000, 30000), k=CHUNK * CHUNKS)], 2))
         (decode,) = [worker for worker in workers(url) if worker["role"] == "decode"]
+        before_s = {worker["pid"]: cpu_seconds(worker["pid"]) for worker in workers(url)}
+        time.sleep(IDLE_S)
+        idle = max(cpu_seconds(pid) - spent_s for pid, spent_s in before_s.items()) / IDLE_S
+    print(f"The busier idle worker takes {idle:.1%} of a core")
     waited_ms, whole_ms = (
         decode[name] / PROMPTS * 1e3 for name in ("hand_off_seconds", "pull_seconds")
     )

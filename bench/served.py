@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import shutil
 import signal
@@ -53,6 +54,11 @@ def ready_url(process: "subprocess.Popen[str]") -> str:
 def workers(url: str) -> list[dict[str, Any]]:
     with urllib.request.urlopen(f"{url}/admin/cluster") as reply:
         return list(json.load(reply)["workers"])
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 class EventCounter(asyncio.Protocol):

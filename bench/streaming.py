@@ -8,10 +8,16 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import msgspec
 import uvloop
 
-from twinpool.bench.served import ready_url, running, shrunken_model, stream_all, workers
+from twinpool.bench.served import (
+    cpu_seconds,
+    ready_url,
+    running,
+    shrunken_model,
+    stream_all,
+    workers,
+)
 from twinpool.decode_worker.policy import DecodePolicy
 from twinpool.engine.engine import Engine
 from twinpool.engine.plan import Step, StepResult
@@ -53,22 +59,18 @@ class FakeLauncher:
 
 
 def fake_worker(model: str, control: str) -> None:
-    engine_settings = EngineSettings(Device.CPU, load_format=LoadFormat.DUMMY, threads=1)
-    settings = WorkerSettings(Role.DECODE, ModelSettings(model), coordinators=(control,))
+    small = EngineSettings(
+        Device.CPU, load_format=LoadFormat.DUMMY, kv_cache_tokens=CLIENTS * TOKENS, threads=1
+    )
+    settings = WorkerSettings(Role.DECODE, ModelSettings(model), small, coordinators=(control,))
     checkpoint = open_checkpoint(settings.model, weights=False)
-    engine_settings = msgspec.structs.replace(engine_settings, kv_cache_tokens=CLIENTS * TOKENS)
-    engine = Engine(checkpoint, engine_settings, PROBE_AREA_BYTES)
+    engine = Engine(checkpoint, small, PROBE_AREA_BYTES)
     engine.launcher = FakeLauncher(checkpoint.config.vocab_size)
     fitter = warm_up(engine)
     resources = Resources(engine.capacity, settings.transfer.timeout_s)
     scheduler = Scheduler(resources, fitter.profile, PrefillPolicy, DecodePolicy)
     door = Door(str(os.getpid()), settings.transfer)
     StepLoop(settings, engine, fitter, scheduler, door, Health()).run()
-
-
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def main() -> None:
