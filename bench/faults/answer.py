@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from twinpool.bench.faults.scenario import BLOCK_SIZE
 from twinpool.bench.faults.world import Invariant, Violation, World
 from twinpool.bench.simulation.model import KvModel, undisturbed
-from twinpool.coordinator.cluster import TICK_S
 from twinpool.coordinator.request import Finish, Request, RequestError
 from twinpool.engine.plan import Chunk, RowSetup, Step
 from twinpool.protocol.control import Capacity
@@ -76,7 +75,7 @@ class Answer:
             return "after three deaths"
         needs = self.length + 1 if self.request.open_ended else self._job.max_len
         waited_s = self._world.clock.now_s - max(self._asked_s, self.coordinator.last_able_s(needs))
-        if status == 503 and waited_s >= self._world.scenario.routing.no_worker_wait_s - TICK_S:
+        if status == 503 and waited_s >= self._world.scenario.routing.no_worker_wait_s:
             return "with no able worker"
         return None
 

@@ -33,7 +33,7 @@ class Coordinator(Process):
                 self.clock.after(KEEPALIVE_S if silently else 0, session.directives.post, None)
 
     def submit(self, choices: list[Answer]) -> None:
-        queue, most = self.dispatcher.queue, self.dispatcher.settings.max_queue
+        queue, most = self.dispatcher.queue, self.world.scenario.routing.max_queue
         full = len(queue) + len(choices) > most
         try:
             requests = [answer.request for answer in choices]

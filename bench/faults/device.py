@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from twinpool.bench.faults.answer import Poison
+from twinpool.bench.faults.scenario import BLOCK_SIZE
 from twinpool.bench.faults.world import Invariant, Violation, World
 from twinpool.bench.simulation.model import KvModel
 from twinpool.engine.plan import MOST_IN_FLIGHT, RowSetup, Step
@@ -78,6 +79,11 @@ class WatchedPool(BlockPool):
         blocks = super().allocate(count)
         self._device.check_reusable(blocks)
         return blocks
+
+    def _make_empty(self, block: BlockId) -> None:
+        super()._make_empty(block)
+        # At once, so that a stale read shows without waiting for another prompt to land here.
+        self._device.write([block], [[0] * BLOCK_SIZE])
 
     def cache(self, block: BlockId, block_hash: bytes) -> None:
         super().cache(block, block_hash)

@@ -27,7 +27,7 @@ class Injector:
 
     def _begin(self, fault: str, *targets: str) -> float:
         """Returns how long it lasts: from less than a step to more than every timeout."""
-        seconds = self._rng.choice([0.03, 0.03, 0.1, 0.1, 0.3, 0.3, 0.6, 1.3, 2.2])
+        seconds = self._rng.choice([0.03, 0.03, 0.1, 0.1, 0.3, 0.3, 0.6, 1.3, 2.6])
         seconds *= self._rng.uniform(0.7, 1.3)
         self._world.note(fault, *targets, f"for {seconds:.3f} s")
         self._world.disturb(seconds)
@@ -110,26 +110,25 @@ class Injector:
     def hound(self, *_: object) -> None:
         """Strike wherever one request runs, again and again, as chance alone hardly would."""
         if answers := [answer for answer in self._world.answers if not answer.over]:
-            fault = self._rng.choice([Injector.crash_worker, Injector.drop])
-            self._pursue(self._rng.choice(answers), fault, None, 4)
+            self._pursue(self._rng.choice(answers), None, 4)
 
-    def _pursue(self, answer: Answer, fault: "Fault", last: Attempt | None, strikes: int) -> None:
+    def _pursue(self, answer: Answer, last: Attempt | None, strikes: int) -> None:
         if answer.over or not answer.coordinator.alive or not strikes:
             return
         attempt = answer.request.attempt
         if attempt and attempt is not last and attempt.running_on:
             worker = self._world.workers[attempt.running_on.id]
             if worker.alive:
-                fault(self, worker, answer.coordinator)
+                faults = [self.crash_worker] * 3 + [self.drop, self.drain, self.freeze_coordinator]
+                self._rng.choice(faults)(worker, answer.coordinator)
                 last, strikes = attempt, strikes - 1
-        self._clock.after(0.02, self._pursue, answer, fault, last, strikes)
+        self._clock.after(0.02, self._pursue, answer, last, strikes)
 
     def spoil_pull(self, worker: Worker, _: Coordinator) -> None:
         worker.transport.spoil_next.append(self._rng.random() < 0.5)
 
 
-Fault = Callable[[Injector, Worker, Coordinator], None]
-FAULTS: tuple[Fault, ...] = (
+FAULTS: tuple[Callable[[Injector, Worker, Coordinator], None], ...] = (
     Injector.delay,
     Injector.drop,
     Injector.partition,
