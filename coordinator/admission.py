@@ -5,6 +5,7 @@ cluster counts as overloaded for a while and takes only those that can be on tim
 every admitted request would be equally late.
 """
 
+import math
 from collections.abc import Sequence
 
 from twinpool.coordinator.request import Request, RequestError
@@ -21,12 +22,16 @@ SMOOTHING = 0.05
 class Admission:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._overloaded_until_s = float("-inf")
+        # By priority and rough target, so that one impatient request cannot get others refused.
+        self._overloaded_until_s: dict[tuple[int, int], float] = {}
         self._service_s = 0.0  # The recent mean time from placing a request to its end.
         self.typical_output = 512.0
 
     def note_finished(self, request: Request, now_s: float) -> None:
-        service_s, output = now_s - request.placed_s, len(request.tokens) - request.job.prompt_len
+        service_s, output = (
+            now_s - request.placed_s,
+            len(request.tokens) - request.job.prompt_len,
+        )
         self._service_s += (service_s - self._service_s) * (SMOOTHING if self._service_s else 1)
         self.typical_output += (output - self.typical_output) * SMOOTHING
 
@@ -35,7 +40,7 @@ class Admission:
     ) -> RequestError | None:
         """For a request that has just joined the queue behind `ahead`."""
         pool = self._roster.ready[Role.PREFILL] or self._roster.homes()
-        if not pool or not request.refusable:
+        if not pool or not request.ttft_s:
             return None
         prefill_s = sum(each.prefill_s for each in ahead) / len(pool)
         prefill_s += min(worker.ahead_of(request.order)[1] for worker in pool)
@@ -44,19 +49,21 @@ class Admission:
 
     def overdue(self, request: Request, now_s: float) -> RequestError | None:
         """For one still in the queue, since predictions can be wrong."""
-        if not request.refusable or not self._roster.homes():
+        if not request.refusable or not request.ttft_s or not self._roster.homes():
             return None
         return self._judge(request, now_s - request.arrived_s, now_s)
 
     def _judge(self, request: Request, wait_s: float, now_s: float) -> RequestError | None:
         target_s = request.due_s - request.arrived_s
         allowed_s = BURST_TARGETS * target_s
-        if now_s < self._overloaded_until_s:
+        kind = request.job.priority, math.frexp(target_s * 1.01)[1]
+        if now_s < self._overloaded_until_s.get(kind, -math.inf):
             allowed_s = max(target_s - request.prefill_s, LEAST_WAIT_SHARE * target_s)
         if wait_s <= allowed_s:
             return None
-        self._overloaded_until_s = max(
-            self._overloaded_until_s, now_s + OVERLOAD_TARGETS * target_s
-        )
+        kinds = {
+            each: until_s for each, until_s in self._overloaded_until_s.items() if until_s > now_s
+        }
+        self._overloaded_until_s = kinds | {kind: now_s + OVERLOAD_TARGETS * target_s}
         message = f"the cluster is too busy to start this request within {target_s:g} s"
         return RequestError(429, message, code="overloaded", retry_after_s=wait_s)

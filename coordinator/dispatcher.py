@@ -6,6 +6,7 @@ confirmation then pass between the two through here. Tokens are committed here a
 so whatever goes wrong, the remedy is the same: drop the attempt and queue the request again.
 """
 
+import math
 from bisect import insort
 from itertools import count
 from operator import attrgetter
@@ -40,6 +41,9 @@ from twinpool.protocol.messages import (
 )
 from twinpool.protocol.settings import RoutingSettings
 
+# A request whose own ITL target no batch holds lets others pass, and gives it up when nearly due.
+MOST_PASSED, RELAX_AHEAD_S = 8, 0.1
+
 
 class Dispatcher:
     def __init__(self, roster: Roster, settings: RoutingSettings) -> None:
@@ -63,8 +67,8 @@ class Dispatcher:
         self.stats.prefill_offered_s += sum(choices[0].prefill_s for choices in prompts)
         refusal: RequestError | None = RequestError(429, "the queue is full", code="overloaded")
         first = requests[0]
-        first.refusable = first.ttft_s is not None
-        if len(self.queue) + len(requests) <= self.settings.max_queue:
+        first.refusable = True
+        if self._make_room(len(requests), first.job.priority, now_s):
             self._enqueue(first, now_s)
             self.dispatch(now_s)
             refusal = self._refuse_if_queued(first, now_s)
@@ -79,8 +83,17 @@ class Dispatcher:
                 self._enqueue(request, now_s)
         self.dispatch(now_s)
 
+    def _make_room(self, count: int, priority: int, now_s: float) -> bool:
+        """In a full queue, requests of a worse priority that were never placed give way."""
+        while len(self.queue) + count > self.settings.max_queue:
+            last = self.queue[-1] if self.queue else None
+            if not last or last.job.priority <= priority or not last.refusable:
+                return False
+            self._fail(last, RequestError(429, "the queue is full", code="overloaded"), now_s)
+        return True
+
     def _refuse_if_queued(self, request: Request, now_s: float) -> RequestError | None:
-        if request.attempt or not request.refusable:
+        if request.attempt:
             return None
         place = self.queue.index(request)
         refusal = self._admission.refusal(request, self.queue[:place], len(self.attempts), now_s)
@@ -117,9 +130,12 @@ class Dispatcher:
 
     def on_worker_lost(self, worker: WorkerView, cause: Cause, now_s: float) -> None:
         self.roster.remove(worker)
-        for attempt in list(self.attempts.values()):
-            if worker in (attempt.home, attempt.source):
-                self._retry(attempt, cause, now_s, told=worker)
+        hit = [each for each in self.attempts.values() if worker in (each.home, each.source)]
+        suspects = [
+            each for each in hit if each.request.blame.still_suspect(len(each.request.tokens))
+        ]
+        for attempt in hit:
+            self._retry(attempt, cause, now_s, worker, on_trial=attempt in suspects[:1])
         self.dispatch(now_s)
 
     def tick(self, now_s: float) -> None:
@@ -147,6 +163,7 @@ class Dispatcher:
                 if request.least_context <= self._longest:
                     request.queued_s = now_s  # Any wait for an able worker starts only now.
         self._longest = longest
+        passed = 0
         while longest and index < len(self.queue):
             request = self.queue[index]
             if request.least_context > longest:
@@ -154,8 +171,18 @@ class Dispatcher:
             elif route := self._router.route(request, now_s):
                 del self.queue[index]
                 self._start(request, route, now_s)
+            elif not request.itl_s or request.itl_s >= (self.settings.itl_s or math.inf):
+                break
+            elif now_s >= request.due_s - 2 * request.prefill_s - RELAX_AHEAD_S:
+                self._set_itl(request, self.settings.itl_s)  # Better than not being served.
+            elif (passed := passed + 1) <= MOST_PASSED:
+                index += 1  # It may be waiting for a lighter batch, which the others need not.
             else:
                 break
+
+    def _set_itl(self, request: Request, itl_s: float | None) -> None:
+        request.itl_s = itl_s
+        request.job = replace(request.job, itl_s=itl_s and self._delivery.for_worker_s(itl_s))
 
     def _assess(self, request: Request, arrived_s: float) -> None:
         """Give it a deadline, a place in every queue, and a likely length."""
@@ -163,9 +190,8 @@ class Dispatcher:
         request.arrived_s = request.due_s = request.rank_s = arrived_s
         if job.stop_ids:
             likely_len = min(job.max_len, length + round(self._admission.typical_output))
-            request.job = job = replace(job, likely_len=likely_len)
-        if request.itl_s:
-            request.job = replace(job, itl_s=self._delivery.for_worker_s(request.itl_s))
+            request.job = replace(job, likely_len=likely_len)
+        self._set_itl(request, request.itl_s)
         if not (homes := self.roster.homes()):
             request.due_s += request.ttft_s or 0.0
             return
@@ -177,7 +203,7 @@ class Dispatcher:
         request.rank_s = request.due_s + OVERTAKE_FACTOR * request.prefill_s
         if request.job.itl_s and not cost.holds_itl(2, length, request.job.itl_s):
             # No worker could hold it, and trying would only keep everybody else off that worker.
-            request.job, request.itl_s = replace(job, itl_s=None), None
+            self._set_itl(request, None)
 
     def _hash(self, request: Request) -> None:
         tokens, salt = request.tokens, request.job.salt
@@ -205,7 +231,6 @@ class Dispatcher:
         if isinstance(event, Returned):
             self._retry(attempt, event.cause, now_s, told=worker)
         elif isinstance(event, Started):
-            attempt.running_on = worker
             if len(request.tokens) == request.job.prompt_len:
                 request.cached_tokens = event.cached_tokens
         elif source is None:
@@ -218,7 +243,7 @@ class Dispatcher:
         else:
             self._send(source if isinstance(event, ReadsDone) else attempt.home, event)
             if isinstance(event, Confirm):
-                attempt.source, attempt.running_on = None, attempt.home
+                attempt.source = None
 
     def _commit(self, attempt: Attempt, worker: WorkerView, token: int, now_s: float) -> None:
         request, stats = attempt.request, self.stats
@@ -250,11 +275,13 @@ class Dispatcher:
         elif request.followers:
             self._release_followers(request, now_s)
 
-    def _retry(self, attempt: Attempt, cause: Cause, now_s: float, told: WorkerView) -> None:
+    def _retry(
+        self, attempt: Attempt, cause: Cause, now_s: float, told: WorkerView, on_trial: bool = False
+    ) -> None:
         request = attempt.request
         self._drop(attempt, told)
         self.stats.retries[cause] += 1
-        if request.blame.convicts(cause, len(request.tokens), attempt.running_on is told):
+        if request.blame.convicts(cause, len(request.tokens), on_trial):
             self._fail(request, RequestError(500, "this request crashes the model's step"), now_s)
             return
         request.avoid_transfer |= cause is Cause.TRANSFER_FAILED or request.blame.suspect

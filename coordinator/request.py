@@ -51,7 +51,7 @@ class Request:
     due_s: float = 0.0
     rank_s: float = 0.0
     prefill_s: float = 0.0  # Predicted on arrival.
-    refusable: bool = False  # It has a stated target, and nothing has been promised to it yet.
+    refusable: bool = False  # Nothing has been promised to its client yet.
     placed_s: float = 0.0
     queued_s: float = 0.0
     last_token_s: float = 0.0
@@ -79,4 +79,3 @@ class Attempt:
     request: Request
     home: WorkerView  # Generates the answer.
     source: WorkerView | None  # Runs the prompt, until it confirms the transfer.
-    running_on: WorkerView | None = None  # The worker whose steps include it now.

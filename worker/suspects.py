@@ -3,7 +3,7 @@
 from twinpool.worker.sequence import Sequence, State
 
 # Enough to pass the point of the crash on the decode path as well as on the prefill path.
-PROBATION_TOKENS = 4
+PROBATION_TOKENS = 6
 
 
 class Suspects:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from twinpool.bench.faults.coordinator import Coordinator
 
 
+MOST_CHOICES = 4
+
+
 class Poison(Enum):
     RAISES = auto()
     KILLS = auto()
@@ -69,6 +72,13 @@ class Answer:
     def _excuse(self, status: int) -> str | None:
         if status == 429 and self.request.ttft_s and self.length == self._job.prompt_len:
             return "for its target"
+        dispatcher = self.coordinator.dispatcher
+        outranked = any(
+            each.request.job.priority < self._job.priority for each in self._world.answers
+        )
+        if status == 429 and self.length == self._job.prompt_len and self.request.refusable:
+            full = len(dispatcher.queue) + MOST_CHOICES >= dispatcher.settings.max_queue
+            return "for a better priority" if outranked and full else None
         if status == 500 and self.poison:
             return f"for poison that {self.poison.name.lower()}"
         if status == 500 and len(self.deaths_at) >= 3 and self.length - self.deaths_at[-3] < 8:

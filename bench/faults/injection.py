@@ -116,8 +116,8 @@ class Injector:
         if answer.over or not answer.coordinator.alive or not strikes:
             return
         attempt = answer.request.attempt
-        if attempt and attempt is not last and attempt.running_on:
-            worker = self._world.workers[attempt.running_on.id]
+        if attempt and attempt is not last and attempt.home.id in self._world.workers:
+            worker = self._world.workers[attempt.home.id]
             if worker.alive:
                 faults = [self.crash_worker] * 3 + [self.drop, self.drain, self.freeze_coordinator]
                 self._rng.choice(faults)(worker, answer.coordinator)

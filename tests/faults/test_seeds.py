@@ -29,6 +29,7 @@ ENDINGS = {
     *("finished by length", "finished by stop", "finished by stop string"),
     *("429 for a full queue", "429 for its target", "503 with no able worker"),
     *("500 for poison that raises", "500 for poison that kills", "500 after three deaths"),
+    "429 for a better priority",
 }
 
 

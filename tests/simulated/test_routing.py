@@ -132,3 +132,30 @@ def test_roles_swap_under_running_requests():
     sim.finish(*answers)
     assert all(answer.same for answer in answers) and not sim.dispatcher.stats.retries
     assert sim.counters(sim.prefill[0]).decode_tokens and sim.counters(sim.decode[0]).prefill_tokens
+
+
+def test_one_tight_itl_target_does_not_hold_up_the_queue():
+    sim = Simulated(blocks=2048, rows=64, cost=STAIRS, ttft_s=2, itl_s=0.05)
+    crowd = [sim.ask(8, 400) for _ in range(20)]
+    sim.run_until(lambda: crowd[-1].tokens)
+    tight, next_in_line = sim.ask(8, 5, itl_s=0.009), sim.ask(8, 5)
+    sim.finish(tight, next_in_line)
+    assert next_in_line.times_s[0] - next_in_line.request.arrived_s < 0.2
+    assert tight.same and tight.times_s[0] - tight.request.arrived_s < 2.6
+
+
+def test_refusing_an_impatient_request_does_not_get_others_refused():
+    sim = Simulated(blocks=2048, rows=64, cost=STAIRS, ttft_s=1)
+    burst = [sim.ask(128, 1) for _ in range(20)]
+    with pytest.raises(RequestError):
+        sim.ask(128, 1, ttft_s=0.2, priority=5)
+    burst += [sim.ask(128, 1) for _ in range(20)]
+    sim.finish(*burst)
+    assert all(answer.same for answer in burst)
+
+
+def test_in_a_full_queue_a_better_priority_takes_the_last_place():
+    sim = Simulated(0, 0, max_queue=3)
+    ordinary = [sim.ask(5) for _ in range(3)]
+    urgent = sim.ask(5, priority=-1)
+    assert sim.dispatcher.queue[0] is urgent.request and ordinary[-1].error.status == 429
