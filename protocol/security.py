@@ -33,21 +33,21 @@ class Certificates(NamedTuple):
     certificate: bytes
 
 
-def read_words(variable: str, path: Path | None) -> list[str]:
+def read_keys(variable: str, path: Path | None) -> list[str]:
     """Keys come from a file or the environment, since anyone can read a process's arguments."""
-    if path is None:
-        return os.environ.get(variable, "").replace(",", " ").split()
     try:
-        words = path.read_text(encoding="utf-8-sig").replace(",", " ").split()
+        lines = path.read_text(encoding="utf-8-sig").splitlines() if path else None
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot read {path}: {getattr(error, 'strerror', 'not UTF-8')}") from None
-    if not words:
-        raise SetupError(f"{path} is empty")
-    return words
+    given = os.environ.get(variable, "").split(",") if lines is None else lines
+    keys = [key for key in map(str.strip, given) if key and not (path and key.startswith("#"))]
+    if path and not keys:
+        raise SetupError(f"{path} holds no key")
+    return keys
 
 
 def read_secret(path: Path | None) -> str:
-    secret = " ".join(read_words(SECRET_VARIABLE, path))
+    secret = ",".join(read_keys(SECRET_VARIABLE, path))
     if 0 < len(secret) < SHORTEST_SECRET:
         raise SetupError(f"the cluster's secret must have at least {SHORTEST_SECRET} characters")
     return secret

@@ -31,6 +31,7 @@ class Sessions:
         self._scheduler, self._poller = scheduler, poller
         self._context = zmq.Context()
         self._sessions: dict[ControlStream, Session] = {}
+        self._ever_joined, self._last_refusal = False, ""
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(Commands).decode
 
@@ -43,8 +44,15 @@ class Sessions:
     def obey(self, stream: ControlStream, directive: Directive | None) -> None:
         session = self._sessions.get(stream)
         if isinstance(directive, Rejected):
-            raise SetupError(f"the coordinator refused this worker: {directive.reason}")
-        if isinstance(directive, Welcome):
+            address = join_address(stream.host, stream.port)
+            refusal = f"the coordinator at {address} refused this worker: {directive.reason}"
+            if not self._ever_joined:
+                raise SetupError(refusal)
+            if refusal != self._last_refusal:  # One misconfigured coordinator must not end us.
+                log.error("%s", refusal)
+            self._last_refusal = refusal
+        elif isinstance(directive, Welcome):
+            self._ever_joined = True
             self._open(stream, directive)
         elif session and isinstance(directive, Peers):
             session.peers = directive.cards
@@ -56,7 +64,7 @@ class Sessions:
             while not session.socket.closed and session.socket.poll(0):
                 commands = self._decode(session.socket.recv())
                 if not self._scheduler.handle(session.client, commands, time.monotonic()):
-                    self._close(session, "a message from it was lost")
+                    self._close(session, "it repeated a message")
 
     def send_reports(self) -> None:
         by_client = {session.client: session for session in self._sessions.values()}

@@ -11,6 +11,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 BODY_WRITER = "twinpool.body_writer"  # The key in a request's scope.
 # A client that falls this far behind is disconnected, rather than buffered without limit.
 SLOW_READER_BYTES = 8 << 20
+# The parser has no limit of its own, and its time grows with the square of a header's length.
+LARGEST_HEAD = 256 << 10
+HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n"
 
 
 class Writes:
@@ -55,7 +58,22 @@ def connection_class() -> type[HttpToolsProtocol]:
     writes = Writes()
 
     class Connection(HttpToolsProtocol):
+        _head_bytes: int | None = None  # Counted only while a request's head is being read.
+
+        def on_message_begin(self) -> None:
+            super().on_message_begin()
+            self._head_bytes = 0
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            if self._head_bytes is not None:
+                self._head_bytes += len(data)
+                if self._head_bytes > LARGEST_HEAD and not self.transport.is_closing():
+                    self.transport.write(HEAD_TOO_LARGE)
+                    self.transport.close()
+
         def on_headers_complete(self) -> None:
+            self._head_bytes = None
             super().on_headers_complete()
             scope: Any = self.scope
             scope[BODY_WRITER] = BodyWriter(writes, self.transport, self.cycle)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import sys
 import time
@@ -28,6 +29,8 @@ FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 0.25, 30.0
 HEALTHY_AFTER_S = 60.0
 # One that has been out of the cluster this long, yet has not exited, is hung.
 HUNG_AFTER_S = 30.0
+# So is a replacement that takes this many times as long to load as the first did.
+SLOWEST_LOAD = 5
 WATCH_S = 0.05
 
 
@@ -39,6 +42,7 @@ class Slot(Start):
     gpu: Gpu | None
     process: asyncio.subprocess.Process | None = None
     seen_s: float | None = None  # When its present process was last in the cluster.
+    load_s: float | None = None  # How long its first process took to join.
     retired: bool = False
     task: asyncio.Task[None] | None = None
 
@@ -123,11 +127,17 @@ class LocalLauncher:
         process.stdin.write(msgspec.json.encode(settings) + b"\n")
         if slot.retired:
             _kill(slot)
+        started_s = time.monotonic()
+        load_by_s = started_s + SLOWEST_LOAD * max(slot.load_s or math.inf, HUNG_AFTER_S)
         while process.returncode is None:
             await asyncio.sleep(WATCH_S)
             self._look_for_workers(slot)
-            if slot.seen_s is not None and time.monotonic() - slot.seen_s > HUNG_AFTER_S:
+            if time.monotonic() > (
+                load_by_s if slot.seen_s is None else slot.seen_s + HUNG_AFTER_S
+            ):
                 _kill(slot)
+            if slot.seen_s is not None and slot.load_s is None:
+                slot.load_s = slot.seen_s - started_s
         slot.process = None
         said = (await process.stdout.read()).decode(errors="replace").strip()
         return said or f"the {slot.role} worker exited with status {process.returncode}"

@@ -60,7 +60,6 @@ async def _run(
     settings, loop = coordinator.settings, asyncio.get_running_loop()
     stop, drain = asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGINT, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, stop.set)
     loop.add_signal_handler(signal.SIGTERM, drain.set)
 
     async def drain_when_asked() -> None:

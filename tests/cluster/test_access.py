@@ -27,7 +27,9 @@ def bearer(key):
 def guarded(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     (folder / "secret").write_text(SECRET + "\n")
-    (folder / "keys").write_bytes(b"\xef\xbb\xbf" + "\r\n".join(KEYS).encode() + b"\r\n")
+    (folder / "keys").write_bytes(
+        b"\xef\xbb\xbf" + "\r\n".join(["# team keys", *KEYS]).encode() + b"\r\n"
+    )
     with Parts(tiny_model) as parts:
         workers = [parts.worker(role, TWINPOOL_SECRET=SECRET) for role in ("prefill", "decode")]
         files = ("--secret-file", folder / "secret", "--api-key-file", folder / "keys")
@@ -40,7 +42,8 @@ def test_the_api_needs_a_key_and_probes_do_not(guarded):
     server = guarded[1]
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").models.list()
-    assert server.http("/v1/completions", {"prompt": "t5"})[0] == 401
+    for headers in ({}, bearer("team"), bearer("# team keys")):
+        assert server.http("/v1/completions", {"prompt": "t5"}, headers)[0] == 401
     assert [server.http(path)[0] for path in ("/health", "/health/live", "/metrics")] == [200] * 3
 
 
@@ -119,6 +122,13 @@ def test_an_oversized_body_is_refused_before_it_is_sent(guarded):
     with socket.create_connection(("127.0.0.1", guarded[1].url.rpartition(":")[2]), 30) as client:
         client.sendall(f"{head}content-length: {10**9}\r\n\r\n".encode())
         assert client.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_an_endless_header_is_cut_off(guarded):
+    with socket.create_connection(("127.0.0.1", guarded[1].url.rpartition(":")[2]), 30) as client:
+        with pytest.raises(OSError):
+            client.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * (32 << 20))
+        assert client.recv(100).startswith(b"HTTP/1.1 431")
 
 
 def test_https_and_a_separate_admin_key(tiny_model, tmp_path):

@@ -158,6 +158,10 @@ def test_two_coordinators_share_workers_and_each_may_go(tiny_model, server):
         second.assert_clean()
         doomed.close()
 
+        wrong = parts.coordinator("--block-size", 32)
+        wrong.process.expect(r"(?s)(refused a worker.*){4}")
+        wrong.process.popen.kill(), wrong.process.popen.wait()
+
         first = parts.coordinator(*NEVER)
         first.wait_ready(2)
         assert first.complete([99, *PROMPT], 1).usage.prompt_tokens_details.cached_tokens == 896

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from twinpool.protocol.errors import SetupError
-from twinpool.protocol.security import read_words
+from twinpool.protocol.security import read_keys
 from twinpool.protocol.settings import (
     AccessSettings,
     CoordinatorSettings,
@@ -168,8 +168,8 @@ class CoordinatorFlags:
         self, model: ModelSettings, control_port: int, secret: str, drain_timeout_s: float
     ) -> CoordinatorSettings:
         access = AccessSettings(
-            tuple(read_words("TWINPOOL_API_KEYS", self.api_key_file)),
-            tuple(read_words("TWINPOOL_ADMIN_KEY", self.admin_key_file)),
+            tuple(read_keys("TWINPOOL_API_KEYS", self.api_key_file)),
+            tuple(read_keys("TWINPOOL_ADMIN_KEY", self.admin_key_file)),
             self.ssl_certfile,
             self.ssl_keyfile,
         )

@@ -65,13 +65,15 @@ def serve(
     if not roles:
         raise SetupError("--prefill and --decode are both 0; `twinpool coordinator` runs no worker")
     secret = read_or_make_secret(member.secret_file)
-    # Where workers may join from other hosts, they must be able to pull from these too.
-    kv_host = "127.0.0.1" if is_wildcard(front.control_host) else front.control_host
+    if is_wildcard(front.control_host):  # Workers on other hosts pull from ours at this address.
+        raise SetupError(
+            f"--control-host must be one of this host's addresses, not {front.control_host}"
+        )
     template = WorkerSettings(
         Role.DECODE,
         model.settings(),
         engine.settings(),
-        replace(transfer.settings(secret), host=kv_host),
+        replace(transfer.settings(secret), host=front.control_host),
         member.drain_timeout,
     )
     settings = front.settings(model.settings(), control_port, secret, member.drain_timeout)
