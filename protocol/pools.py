@@ -134,7 +134,8 @@ def _parse(content: bytes, role: Role) -> Pool:
         root = yaml.compose(content.replace(b"\t", b" "), yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SetupError(f"line {line}: not valid YAML: {error.problem}") from None
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise SetupError(f"line {line}: not valid YAML: {cause}") from None
     except yaml.YAMLError:
         raise SetupError("not text; save it as UTF-8") from None
     nodes = _entries(root, "")
@@ -180,11 +181,14 @@ def _value(field: FieldInfo, node: yaml.Node, key: str) -> Any:
     try:
         if key in DURATIONS:
             return parse_seconds(node.value)
-        return msgspec.convert(node.value, field.type, strict=False)
+        value = node.value if node.style else yaml.safe_load(node.value)  # Such as .1, or yes.
+        return msgspec.convert(value, field.type, strict=False)
     except SetupError as error:
         raise SetupError(f"{key}: {error}") from None
+    except yaml.YAMLError:
+        raise SetupError(f"{key}: cannot read {node.value!r}") from None
     except msgspec.ValidationError as error:
-        cause = str(error).lower().removesuffix(", got `str`")
+        cause = str(error).lower().partition(", got `")[0]
         if key == "launcher":
             cause = f"expected {' or '.join(LauncherKind)}"
         raise SetupError(f"{key}: {cause}, not {node.value!r}") from None

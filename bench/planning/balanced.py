@@ -39,7 +39,8 @@ def balanced(
 ) -> Balanced:
     """It starts from `split`. GPUs are counted until the last arrival, as for fixed pools."""
     replay = Replay(trace, profile, targets, split)
-    clock, launcher = replay.clock, SimLauncher(replay.world, start_up_s, replay.add_worker)
+    clock = replay.clock
+    launcher = SimLauncher(replay.world, start_up_s, replay.add_worker, split.gpus)
     pools = pools_for(split, targets, attainment)
     balancer = Balancer(replay.cluster, pools, launcher, clock.now_s)
     result = Balanced(0.0, 0.0, split.gpus)

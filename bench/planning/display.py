@@ -22,11 +22,12 @@ def print_plan(plan: Plan) -> None:
         share, hours = f"{balanced.attainment:.1%}", balanced.gpu_hours
         rows.append(("with the balancer", f"up to {balanced.most_gpus}", share, f"{hours:.2f}"))
     print_table(("Cluster", "GPUs", "Attainment", "GPU-hours"), rows)
+    targets = f"--ttft {plan.targets.ttft_s:g}s --itl {plan.targets.itl_s * 1e3:g}ms"
     if not alone:
         print("No colocated cluster reaches the attainment.")
     elif alone.wins:
-        print(f"Colocated wins: serve with --prefill 0 --decode {alone.gpus}")
+        print(f"Colocated wins: serve with --prefill 0 --decode {alone.gpus} {targets}")
         return
     elif alone.gpus <= plan.gpus:
         print("A colocated cluster needs no more GPUs.")
-    print(f"Serve with --prefill {plan.prefill} --decode {plan.decode}")
+    print(f"Serve with --prefill {plan.prefill} --decode {plan.decode} {targets}")

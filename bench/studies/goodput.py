@@ -62,6 +62,7 @@ class Contest:
 
     def best_split(self) -> tuple[int, int]:
         guess = round(GPUS * self.prefill_s / (self.prefill_s + self.decode_s))
+        guess = min(guess, GPUS * 3 // 4)  # Too few decode workers' links could not take the KV.
         return climb(range(1, GPUS), guess, lambda count, rung: self.holds(count, None, rung), 0)
 
     def best_chunk(self, rung: int) -> tuple[int, int]:

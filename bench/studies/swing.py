@@ -84,9 +84,8 @@ def holds(trace: Sequence[TraceRequest], split: Split) -> bool:
 
 
 def best_split(trace: Sequence[TraceRequest], gpus: int) -> Split | None:
-    """Tries every split, colocated too, until one holds."""
-    likely_first = sorted(range(gpus), key=lambda prefill: abs(prefill - 0.4 * gpus))
-    splits = [Split(prefill, gpus - prefill) for prefill in likely_first]
+    """Tries every split, colocated first, until one holds."""
+    splits = [Split(prefill, gpus - prefill) for prefill in range(gpus)]
     if holds(trace, splits[0]):
         return splits[0]
     with ProcessPoolExecutor(initializer=logging.disable) as processes:

@@ -30,6 +30,8 @@ class Goal:
     def reason(self) -> str:
         pool, workers = self.pool, self.need.workers
         bounds = f"{pool.min_replicas} to {pool.max_replicas} allowed"
+        if workers <= pool.min_replicas - 1:
+            return f"keeps its min_replicas of {pool.min_replicas}, needing {workers:.1f}"
         return f"needs {workers:.1f} workers ({bounds}): {self.need.reason}"
 
     def update(self, need: Need, present: int, now_s: float) -> None:
