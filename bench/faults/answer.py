@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from twinpool.bench.faults.coordinator import Coordinator
 
 
-MOST_CHOICES = 4
+MOST_CHOICES = 3  # In one request of the simulated traffic.
 
 
 class Poison(Enum):
