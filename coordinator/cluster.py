@@ -33,10 +33,11 @@ class Cluster:
         self.roster = Roster(fingerprint)
         self.dispatcher = Dispatcher(self.roster, settings)
         self._outgoing: list[tuple[WorkerView, Outgoing]] = []
-        self._ticked_s = float("inf")
+        self._ticked_s, self._woke_s = float("inf"), float("-inf")
 
     def join(self, join: Join, now_s: float) -> WorkerView:
         """Call only if the roster has no objection."""
+        self._ticked_s = min(self._ticked_s, now_s)  # A freeze may come before the first tick.
         if earlier := self.roster.workers.get(join.card.id):
             self.lose(earlier, "it joined again", now_s)
         worker = self.roster.add(join, now_s)
@@ -47,7 +48,9 @@ class Cluster:
     def lose(self, worker: WorkerView, why: str, now_s: float) -> None:
         if worker in self.roster:
             drained = worker.state is WorkerState.DRAINING
-            died = why == CLOSED and not drained
+            # Workers also hang up on a coordinator that has been frozen.
+            stalled = now_s - self._ticked_s > 2 * TICK_S or now_s - self._woke_s < 2 * TICK_S
+            died = why == CLOSED and not drained and not stalled
             level = logging.INFO if drained else logging.WARNING
             log.log(level, "%s worker %s has left: %s", worker.role, worker.id, why)
             self._outgoing.append((worker, None))
@@ -86,6 +89,8 @@ class Cluster:
     def tick(self, now_s: float) -> None:
         """Call every TICK_S."""
         overslept, self._ticked_s = now_s - self._ticked_s > 2 * TICK_S, now_s
+        if overslept:
+            self._woke_s = now_s
         for worker in list(self.roster.workers.values()):
             if overslept:  # This process was the silent one, and has a backlog to read.
                 worker.heard_s = now_s

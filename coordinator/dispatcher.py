@@ -135,7 +135,9 @@ class Dispatcher:
             each for each in hit if each.request.blame.still_suspect(len(each.request.tokens))
         ]
         for attempt in hit:
-            self._retry(attempt, cause, now_s, worker, on_trial=attempt in suspects[:1])
+            # One sent to a worker that had already gone cannot be what killed it.
+            why = cause if attempt.accepted else Cause.WORKER_LOST
+            self._retry(attempt, why, now_s, worker, on_trial=attempt in suspects[:1])
         self.dispatch(now_s)
 
     def tick(self, now_s: float) -> None:
@@ -228,6 +230,7 @@ class Dispatcher:
 
     def _on_event(self, attempt: Attempt, worker: WorkerView, event: Event, now_s: float) -> None:
         request, source = attempt.request, attempt.source
+        attempt.accepted |= isinstance(event, Accepted)
         if isinstance(event, Returned):
             self._retry(attempt, event.cause, now_s, told=worker)
         elif isinstance(event, Started):

@@ -79,3 +79,4 @@ class Attempt:
     request: Request
     home: WorkerView  # Generates the answer.
     source: WorkerView | None  # Runs the prompt, until it confirms the transfer.
+    accepted: bool = False  # By its home, which was therefore alive when it got the attempt.
