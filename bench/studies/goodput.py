@@ -60,10 +60,15 @@ class Contest:
         print(f"  {name} at {self.rate(rung):.1f}/s: {'holds' if held else 'no'}", file=sys.stderr)
         return held
 
-    def best_split(self) -> tuple[int, int]:
+    def best_split(self, rung: int) -> tuple[int, int]:
+        """Colocated, then a few splits. Missing a better one would count only against Twinpool."""
         guess = round(GPUS * self.prefill_s / (self.prefill_s + self.decode_s))
         guess = min(guess, GPUS * 3 // 4)  # Too few decode workers' links could not take the KV.
-        return climb(range(1, GPUS), guess, lambda count, rung: self.holds(count, None, rung), 0)
+        best, rung = 0, highest(partial(self.holds, 0, None), rung)
+        for prefill in range(guess, max(guess - 5, 0), -2):
+            if self.holds(prefill, None, rung + 1):
+                best, rung = prefill, highest(partial(self.holds, prefill, None), rung + 1, True)
+        return best, rung
 
     def best_chunk(self, rung: int) -> tuple[int, int]:
         # A fixed chunk must suit a long prompt's end, with room left for the decoding rows.
@@ -109,11 +114,9 @@ def climb(
 
 
 def compare(contest: Contest) -> tuple[str, ...]:
-    prefill, ours = contest.best_split()
-    chunk, theirs = contest.best_chunk(ours)
+    chunk, theirs = contest.best_chunk(0)
+    prefill, ours = contest.best_split(theirs)
     split = Split(prefill, GPUS - prefill)
-    if contest.holds(0, None, ours + 1):  # Twinpool may also leave its prefill pool empty.
-        split, ours = Split(0, GPUS), highest(partial(contest.holds, 0, None), ours + 1, True)
     rate, baseline = contest.rate(ours), contest.rate(theirs)
     return str(split), f"{rate:.1f}", str(chunk), f"{baseline:.1f}", f"{rate / baseline:.2f}"
 
