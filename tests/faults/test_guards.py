@@ -112,7 +112,7 @@ def a_whole_failed_step_is_blamed(real, self, cause, *rest):
 @breaks(Invariant.FAILURES, Cluster, "lose")
 def one_death_convicts(real, self, *rest):
     for attempt in self.dispatcher.attempts.values():
-        attempt.request.blame = Blame(deaths=2, at_len=len(attempt.request.tokens))
+        attempt.request.blame = Blame(suspect=True, deaths=2, at_len=len(attempt.request.tokens))
     real(self, *rest)
 
 

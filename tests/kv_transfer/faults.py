@@ -76,7 +76,7 @@ def freeze_halfway_through_sending(node):
     def halves(original, sender, parts, *rest):
         if len(parts) > 1:
             original(sender, parts[: len(parts) // 2], *rest)
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)  # Unlike kill(), it stops this thread at once.
             parts = parts[len(parts) // 2 :]
         original(sender, parts, *rest)
 

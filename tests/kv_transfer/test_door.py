@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tests.kv_transfer.peers import PATIENCE_S, eventually
 from twinpool.kv_transfer import transport
 from twinpool.kv_transfer.endpoint import Door
-from twinpool.kv_transfer.handshake import Greeting
+from twinpool.kv_transfer.handshake import Greeting, _authenticate
 from twinpool.kv_transfer.transport import Channel, TransferError
 from twinpool.protocol.errors import SetupError
 from twinpool.protocol.settings import TransferSettings
@@ -65,12 +65,22 @@ def test_junk_and_silence_are_hung_up_on_and_leave_no_thread(start):
 def test_source_serves_nothing_outside_its_pool(start, service, asked):
     with dial(start("source", 1, "tcp")) as connection:
         channel = Channel(connection)
+        _authenticate(channel, "", "kv reader", "kv source")
         channel.receive(Greeting)
         channel.send(service)
         assert channel.receive(str) == ""
         channel.send(asked)
         with pytest.raises(TransferError, match="closed the connection"):
             channel.read_into(memoryview(bytearray(1)))
+
+
+def test_a_reader_with_another_secret_is_served_nothing(start):
+    with dial(start("source", 1, "tcp")) as connection:
+        channel = Channel(connection)
+        with pytest.raises(TransferError, match="secret"):
+            _authenticate(channel, "another secret entirely", "kv reader", "kv source")
+        with pytest.raises(TransferError, match="closed the connection"):
+            channel.receive(Greeting)
 
 
 def test_half_open_connection_is_noticed_while_idle(monkeypatch):
