@@ -19,6 +19,10 @@ LEAST_WAIT_SHARE = 0.25
 SMOOTHING = 0.05
 
 
+def on_time_wait_s(target_s: float, prefill_s: float) -> float:
+    return max(target_s - prefill_s, LEAST_WAIT_SHARE * target_s)
+
+
 class Admission:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
@@ -58,7 +62,7 @@ class Admission:
         allowed_s = BURST_TARGETS * target_s
         kind = request.job.priority, math.frexp(target_s * 1.01)[1]
         if now_s < self._overloaded_until_s.get(kind, -math.inf):
-            allowed_s = max(target_s - request.prefill_s, LEAST_WAIT_SHARE * target_s)
+            allowed_s = on_time_wait_s(target_s, request.prefill_s)
         if wait_s <= allowed_s:
             return None
         kinds = {

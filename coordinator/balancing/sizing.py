@@ -5,6 +5,7 @@ from bisect import bisect_left
 from statistics import NormalDist
 from typing import NamedTuple
 
+from twinpool.coordinator.admission import on_time_wait_s
 from twinpool.coordinator.balancing.demand import Demand
 from twinpool.coordinator.view import WorkerView
 from twinpool.protocol.cost import Work, decode_work
@@ -14,8 +15,6 @@ from twinpool.protocol.pools import Pool
 CATCH_UP_S = 60.0
 # What was turned away is guessed from what was served, which says little beyond this multiple.
 MOST_UNSERVED = 3.0
-# A prompt that is too long to be on time is still given this share of the target to wait.
-LEAST_WAIT_SHARE = 0.25
 STANDARD_ERRORS = 2.0
 
 
@@ -27,7 +26,7 @@ class Need(NamedTuple):
 
 def prefill_need(demand: Demand, pool: Pool, absorbed: float) -> Need:
     """By Kingman's bound, P(wait > t) <= exp(-2 t spare / variance) for `spare` idle workers."""
-    wait_s = max(pool.target_s - demand.burst_s, LEAST_WAIT_SHARE * pool.target_s)
+    wait_s = on_time_wait_s(pool.target_s, demand.burst_s)
     spare = demand.prefill * demand.burst_s * -math.log(1 - pool.percentile / 100) / (2 * wait_s)
     spare = min(spare, MOST_UNSERVED * demand.prefill)  # Workers cannot share one prompt.
     work = demand.prefill / (1 - pool.headroom) + spare + demand.backlog_s / CATCH_UP_S
